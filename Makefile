@@ -1,0 +1,51 @@
+PYTHON ?= python3
+BIN := .venv/bin
+MODEL ?= tiny
+STEPS ?= 3
+
+.PHONY: setup bubblewrap demo export lint drift notebooks test test-downloads
+
+setup: .venv/installed bubblewrap
+
+.venv/installed: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+	    { echo "Python 3.11 or later is needed. Name one, as in: make PYTHON=python3.12"; exit 1; }
+	@echo "Installing parallel_teams, its development tools and llama.cpp into .venv"
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --no-compile --editable '.[dev,local]'
+	@touch $@
+
+bubblewrap:
+	@scripts/install-bubblewrap
+
+demo: setup
+	@mkdir -p runs
+	$(BIN)/papermill nbs/experiments/run.ipynb runs/demo.ipynb --no-progress-bar --log-level ERROR \
+	    --stdout-file /dev/stdout --stderr-file /dev/stderr \
+	    -r model "$$MODEL" -p teams 2 -p team_size 3 -p max_steps "$$STEPS"
+	@echo "The table of teams and the chart are in runs/demo.ipynb"
+demo: export MODEL := $(MODEL)
+demo: export STEPS := $(STEPS)
+
+# Run this after editing a notebook.
+export: .venv/installed
+	$(BIN)/ruff format --quiet
+	$(BIN)/python scripts/notebooks.py
+
+lint: .venv/installed
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+drift: .venv/installed
+	$(BIN)/python scripts/notebooks.py --check
+
+notebooks: setup
+	$(BIN)/nbdev-test --n-workers 2
+
+test: setup lint drift notebooks
+	$(BIN)/pytest --quiet -n 2
+
+# The checks that need a network: a real local model, and installs outside the checkout.
+test-downloads: setup
+	$(BIN)/pytest --quiet -m 'local_model or install'
