@@ -13,6 +13,8 @@ setup: .venv/installed bubblewrap
 	@echo "Installing parallel_teams, its development tools and llama.cpp into .venv"
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile --editable '.[dev,local]'
+	@# pip would compile on one core. A few packages ship files that are not meant to compile.
+	@$(BIN)/python -W ignore -m compileall -qq -j0 -x '/tests?/' .venv/lib || true
 	@touch $@
 
 bubblewrap:
@@ -20,8 +22,8 @@ bubblewrap:
 
 demo: setup
 	@mkdir -p runs
-	$(BIN)/papermill nbs/experiments/run.ipynb runs/demo.ipynb --no-progress-bar --log-level ERROR \
-	    --stdout-file /dev/stdout --stderr-file /dev/stderr \
+	@$(BIN)/papermill nbs/experiments/run.ipynb runs/demo.ipynb --no-progress-bar --log-level ERROR \
+	    --stdout-file - --stderr-file - \
 	    -r model "$$MODEL" -p teams 2 -p team_size 3 -p max_steps "$$STEPS"
 	@echo "The table of teams and the chart are in runs/demo.ipynb"
 demo: export MODEL := $(MODEL)

@@ -66,7 +66,7 @@ class Agent:
     stop_reason: str | None = None
 
     def __post_init__(self) -> None:
-        self.tools = {each.name: each for each in (bash, submit, *self.team.protocol.tools)}
+        self.tools = {each.name: each for each in (submit, bash, *self.team.protocol.tools)}
 
     @property
     def best_score(self) -> float | None:

@@ -19,7 +19,7 @@ from .agent import Message
 from .dialects import Dialect
 from .errors import SetupError
 from .history import TEMPLATE_TOKENS
-from .local_server import PREFIX, check_local, serve_local
+from .local_server import check_local, serve_local
 from .model import Model, ModelError, load_litellm, size_of
 from .prompts import PROBE
 from .resources import OutOfMoney, Resources
@@ -27,7 +27,7 @@ from .settings import Limits, Profile
 
 # %% ../nbs/32_connection.ipynb #118a93d6
 def check_profile(profile: Profile) -> None:
-    if profile.model.startswith(PREFIX):
+    if profile.local:
         check_local(profile)
     if profile.api_key_env and not os.environ.get(profile.api_key_env):
         raise SetupError(
@@ -69,7 +69,7 @@ def _key(profile: Profile) -> str | None:
 @asynccontextmanager
 async def connect(profile: Profile, resources: Resources) -> AsyncIterator[Model]:
     """The profile's model, with a server behind it if it is a local one."""
-    if profile.model.startswith(PREFIX):
+    if profile.local:
         async with serve_local(profile) as (served, local_key):
             yield Model(served, resources, local_key)
     else:

@@ -23,7 +23,7 @@ FEEDBACK = {
 DATA = "Read-only data is in your workspace, under {folders}."
 OFFLINE = "You have no network."
 
-IDENTITY = "You are agent {number}. Begin."
+IDENTITY = "You are agent {number}. Call submit early with a first answer, then improve on it."
 GO_ON = "You called no tool, and you are not finished. Go on: improve your result, and submit it."
 CUT_OFF = "Your reply was cut off at its length limit. Send a shorter one."
 FORGOTTEN = """\

@@ -53,6 +53,14 @@ class Profile(Checked):
     tool_calls: Literal["native", "json"] | None = None
     stream: bool = False
 
+    @property
+    def local(self) -> bool:
+        return self.model.startswith("local/")
+
+    @property
+    def calls_at_once(self) -> int:
+        return self.concurrency or (2 if self.local else 256)
+
     @field_validator("api_base")
     @classmethod
     def _address(cls, address: str | None) -> str | None:

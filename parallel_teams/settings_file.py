@@ -9,10 +9,12 @@ __all__ = ['Values', 'RUN_KEYS', 'DEFAULT_LIMITS', 'read_settings', 'resolve']
 import ast
 import configparser
 import json
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from . import plugins
 from .errors import Checked, SetupError, unknown
 from .settings import Arm, Limits, Options, Profile, Settings
 
@@ -56,7 +58,9 @@ def read_settings(path: Path) -> tuple[Values, dict[str, Values]]:
         interpolation=None, inline_comment_prefixes=("#", ";"), default_section=""
     )
     try:
-        parser.read(path, encoding="utf-8-sig")
+        text = path.read_text(encoding="utf-8-sig") if path.exists() else ""
+        # To configparser an indented line continues the last value, which would swallow a limit.
+        parser.read_string(re.sub(r"(?m)^[ \t]+(?=\w+ *[=:]|\[[\w.-]+\])", "", text), str(path))
     except configparser.Error as error:
         raise SetupError(f"{path} is not a valid INI file. {error}") from None
     except UnicodeDecodeError as error:
@@ -122,7 +126,8 @@ def resolve(arguments: Mapping[str, Any], path: Path = Path("settings.ini")) -> 
     values = _only(Options, merged)
     values["arms"] = _arms(given, defaults)
     values["limits"] = Limits.parse(_only(Limits, merged) or DEFAULT_LIMITS, "Run settings")
-    if merged.get("harness") != "search":
+    plugins.find("harness", harness := str(merged.get("harness", "llm")))
+    if harness != "search":
         values["profile"] = _profile(given, defaults, profiles, path)
     elif unused := _only(Profile, given):
         raise SetupError(

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['PAUSE', 'RESUME', 'judge', 'broken', 'encode', 'main']
 
-# %% ../nbs/16_worker.ipynb #dd82b487
+# %% ../nbs/16_worker.ipynb #d6a2077a
+import inspect
 import json
 import os
 import pickle
@@ -18,6 +19,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from .errors import SetupError
 from .files import Files, write_files
 from .output import cut_middle
 from .processes import die_with_parent
@@ -30,9 +32,9 @@ from .verdicts import Invalid, Verdict, as_verdict
 def judge(
     task: Task, files: Files, holdout: bool, folder: Path, sandbox: Callable[[], Sandbox]
 ) -> Verdict:
-    """Lay `files` out in the new `folder`, and score them."""
-    folder.mkdir()
+    """Lay `files` out in `folder`, in place of what it held, and score them."""
     try:
+        _empty(folder)
         write_files(folder, files)
         with closing(Submission(folder, holdout, sandbox)) as submission:
             return as_verdict(task.verify(submission))
@@ -40,8 +42,16 @@ def judge(
         return Verdict(status="invalid", feedback=str(why))
     except (Exception, SystemExit) as error:  # noqa: BLE001 (any fault becomes a verdict)
         return broken(error)
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _empty(folder: Path) -> None:
+    # On some disks, removing the folder itself takes longer than a whole verification.
+    folder.mkdir(exist_ok=True)
+    for entry in folder.iterdir():
+        if entry.is_dir() and not entry.is_symlink():
+            shutil.rmtree(entry)
+        else:
+            entry.unlink()
 
 
 def broken(error: BaseException) -> Verdict:
@@ -59,6 +69,15 @@ def encode(verdict: Verdict) -> bytes:
 
 # %% ../nbs/16_worker.ipynb #e0642c7e
 PAUSE, RESUME = b"pause\n", b"resume\n"
+
+
+def _check_signature(verify: Callable[..., Any]) -> None:
+    try:
+        inspect.signature(verify).bind("submission")
+    except TypeError:
+        raise SetupError("verify must take one argument, the submission.") from None
+    if inspect.iscoroutinefunction(verify):
+        raise SetupError("verify must be a plain function. Remove `async`.")
 
 
 def main(descriptor: str, folder: str) -> None:
@@ -81,8 +100,7 @@ def main(descriptor: str, folder: str) -> None:
         task = sandbox.task
         if task.folder:
             os.chdir(task.folder)
-        if load := getattr(task.verify, "load", None):
-            load()
+        _check_signature(task.verify.load() if hasattr(task.verify, "load") else task.verify)
     except (Exception, SystemExit) as error:  # noqa: BLE001 (reported to the parent)
         return line.sendall(encode(broken(error)))
     line.sendall(encode(Verdict()))

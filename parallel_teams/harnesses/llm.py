@@ -16,7 +16,6 @@ from ..connection import check_profile, connect, probe
 from ..dialects import Dialect, JsonCalls, NativeCalls
 from ..environments import build_environment
 from ..history import History
-from ..local_server import PREFIX
 from ..model import Model, ModelError, Reply, size_of
 from ..output import cut_middle
 from ..resources import OutOfMoney, Resources
@@ -87,7 +86,7 @@ def check(task: Task, settings: Settings) -> None:
 @asynccontextmanager
 async def serve(task: Task, settings: Settings, resources: Resources) -> AsyncIterator[Harness]:
     assert settings.profile
-    local = settings.profile.model.startswith(PREFIX)
+    local = settings.profile.local
 
     def dialect_for(tools: Sequence[Tool]) -> Dialect:
         native = model.profile.tool_calls != "json"
@@ -105,6 +104,6 @@ async def serve(task: Task, settings: Settings, resources: Resources) -> AsyncIt
             if largest.team_size > 1
             else ()
         )
-        cost = await probe(model, dialect_for([bash, submit, *shared]), settings.limits)
+        cost = await probe(model, dialect_for([submit, bash, *shared]), settings.limits)
         build_environment(task.requirements)
         yield Harness(work, cost)

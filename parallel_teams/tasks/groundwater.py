@@ -23,16 +23,16 @@ from ..verdicts import Invalid, Verdict
 Array = NDArray[np.float64]
 POROSITY = 0.3
 SPACE = {
-    "x": (0, 400),
-    "y": (0, 400),
+    "x": (0, 600),
+    "y": (0, 600),
     "start": (0, 1500),
-    "duration": (50, 1000),
-    "rate": (10, 500),
-    "velocity": (0.05, 0.5),
-    "angle": (-40, 40),
-    "alpha_l": (1, 30),
-    "alpha_t": (0.1, 5),
-    "alpha_v": (0.01, 1),
+    "duration": (20, 200),
+    "rate": (10, 1000),
+    "velocity": (0.1, 0.6),
+    "angle": (-60, 60),
+    "alpha_l": (0.5, 4),
+    "alpha_t": (0.05, 0.8),
+    "alpha_v": (0.01, 0.2),
     "half_life": (300, 5000),
 }
 
@@ -75,18 +75,18 @@ class Site:
 def make_site(seed: int) -> Site:
     random = np.random.RandomState(seed)
     truth = {
-        name: low + (high - low) * random.uniform(0.2, 0.7) for name, (low, high) in SPACE.items()
+        name: low + (high - low) * random.uniform(0.15, 0.85) for name, (low, high) in SPACE.items()
     }
 
-    def wells(count: int, days: range, reach: tuple[float, float]) -> Array:
-        distance = random.uniform(*reach, count)
-        bearing = np.radians(truth["angle"] + random.uniform(-25, 25, count))
+    def wells(count: int, days: range) -> Array:
+        distance = random.uniform(50, 900, count)
+        bearing = np.radians(truth["angle"] + random.uniform(-10, 10, count))
         x, y = truth["x"] + distance * np.cos(bearing), truth["y"] + distance * np.sin(bearing)
-        places = np.column_stack([x, y, random.uniform(2, 25, count)]).round(1)
+        places = np.column_stack([x, y, random.uniform(1, 12, count)]).round(1)
         return np.array([[*place, day] for place in places for day in days])
 
-    public = wells(8, range(2200, 3001, 200), (200, 600))
-    hidden, held_out = (wells(24, range(1000, 4001, 500), (50, 800)) for _ in range(2))
+    public = wells(12, range(1500, 4001, 250))
+    hidden, held_out = (wells(30, range(1500, 4501, 600)) for _ in range(2))
     readings = concentration(truth, public) * random.lognormal(0, NOISE, len(public))
     return Site(
         truth, public, np.where(readings < DETECTION, 0, readings).round(3), hidden, held_out
@@ -119,7 +119,7 @@ class Scorer:
     def score(self, answer: Mapping[str, float], samples: Array) -> float:
         guess, truth = (_logs(concentration(p, samples)) for p in (answer, self.site.truth))
         norm = np.linalg.norm
-        return float(100 * (1 - norm(guess - truth) / (norm(guess) + norm(truth))))
+        return 100 * max(0.0, float(1 - norm(guess - truth) / np.hypot(norm(guess), norm(truth))))
 
     def __call__(self, submission: Submission) -> Verdict:
         file = submission.path / "answer.json"
@@ -139,7 +139,7 @@ INSTRUCTION = """\
 # Find the source of a groundwater plume
 
 A point source at the water table leaked at a constant rate for a while, then stopped. \
-readings.csv has concentrations from 8 wells, with {noise:.0%} lognormal noise; 0 means below \
+readings.csv has concentrations from 12 wells, with {noise:.0%} lognormal noise; 0 means below \
 {detection} mg/L.
 
 The aquifer is deep and uniform, with porosity {porosity} and no flux through the water table. \
@@ -157,11 +157,11 @@ dispersivity, m
 - half_life {half_life}: days
 
 The score, 0 to 100, is how well ln(1 + c/{detection}) from your answer matches the truth at \
-hidden wells, from day 1000 to 4000. Python has numpy and scipy.
+hidden wells, from day 1500 to 4500. Python has numpy and scipy.
 """
 
 
-def build(seed: int = 0) -> Task:
+def build(seed: int = 6) -> Task:
     site = make_site(seed)
     rows = (
         ",".join(f"{value:g}" for value in row)

@@ -1,0 +1,48 @@
+import os
+
+import pytest
+from helpers import ScriptedServer, count_task
+
+
+@pytest.fixture(scope="session")
+def cache(tmp_path_factory):
+    return tmp_path_factory.mktemp("cache")
+
+
+@pytest.fixture(autouse=True)
+def clean_room(request, tmp_path, cache, monkeypatch):
+    """Each test gets an empty working folder, and no keys, proxies or cache of the user's."""
+    monkeypatch.chdir(tmp_path)
+    if not any(map(request.node.get_closest_marker, ("local_model", "install"))):
+        monkeypatch.setenv("XDG_CACHE_HOME", str(cache))
+        monkeypatch.setenv("PIP_NO_INDEX", "1")
+        for name in list(os.environ):
+            if name.upper().endswith(("_API_KEY", "_API_BASE", "_BASE_URL", "_PROXY")):
+                monkeypatch.delenv(name)
+
+
+@pytest.fixture
+def server():
+    with ScriptedServer() as scripted:
+        yield scripted
+
+
+@pytest.fixture
+def task():
+    return count_task()
+
+
+@pytest.fixture
+def task_folder(tmp_path):
+    """A task whose answer is the number in a private file."""
+    folder = tmp_path / "guess"
+    (folder / "workspace").mkdir(parents=True)
+    (folder / "workspace/notes.txt").write_text("start here")
+    (folder / "instruction.md").write_text("Guess the number.")
+    (folder / "hidden.txt").write_text("731942")
+    (folder / "verify.py").write_text(
+        "def verify(submission):\n"
+        "    guess = float((submission.path / 'answer.json').read_text())\n"
+        "    return -abs(guess - float(open('hidden.txt').read()))\n"
+    )
+    return folder
