@@ -1,4 +1,4 @@
-"""A scripted chat-completions server on loopback, and small tasks. No language model is involved."""
+"""A scripted chat server on loopback, and small tasks. No language model is involved."""
 
 import asyncio
 import json

@@ -10,11 +10,10 @@ import parallel_teams as pt
 
 
 @pytest.fixture(autouse=True)
-def nothing_is_left(request):
+def nothing_is_left(server):
     yield
     assert not Path("runs").exists()
-    if "server" in request.fixturenames:
-        assert not request.getfixturevalue("server").requests
+    assert not server.requests
 
 
 @pytest.mark.parametrize(

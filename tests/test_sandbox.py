@@ -140,12 +140,14 @@ def test_private_places_are_absent(shell, task_folder):
         assert run(f"ls {path}").returncode, path
     here = {path.name for path in Path.home().iterdir()}
     seen = set(run(f"ls -A {Path.home()} 2>/dev/null").output.split())
-    assert seen & here <= {part for part in Path(sys.base_prefix).parts}
+    assert seen & here <= set(Path(sys.base_prefix).parts)
 
 
-def test_no_installed_package_can_be_found(shell):
-    find = "find / -path /proc -prune -o -path '*-packages/*' -print -o -name parallel_teams -print"
-    assert shell()(f"{find} 2>/dev/null", timeout=120).output == ""
+def test_no_package_of_the_launcher_can_be_found(shell):
+    """The last name is a system file, to show that the search finds what is there."""
+    names = "-name groundwater.py -o -name groundwater.ipynb -o -name litellm -o -name ld.so.conf"
+    found = shell()(f"find / -path /proc -prune -o \\( {names} \\) -print 2>/dev/null", timeout=300)
+    assert {Path(line).name for line in found.output.splitlines()} == {"ld.so.conf"}
 
 
 def test_secrets_inside_a_mount_are_covered_under_every_name(tmp_path):

@@ -51,7 +51,7 @@ def _shown(network: bool) -> list[Path]:
     ]
     return [path for path in dict.fromkeys(paths) if path.exists()]
 
-# %% ../../nbs/sandboxes/bubblewrap.ipynb #57a48b38
+# %% ../../nbs/sandboxes/bubblewrap.ipynb #4f960431
 def _private() -> list[Path]:
     package = Path(plugins.__file__).parent
     installed = [
@@ -59,6 +59,7 @@ def _private() -> list[Path]:
         for prefix in {"/usr", "/usr/local", sys.base_prefix, sys.prefix}
         for folder in Path(prefix).glob("lib*/python*/*-packages")
     ]
+    installed += [Path(entry) for entry in sys.path if entry.endswith("-packages")]
     # The package's parent is site-packages, or a checkout with the source notebooks in it.
     return [package, package.parent, *installed, Path.home(), Path("/usr/src")]
 
