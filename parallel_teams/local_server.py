@@ -35,7 +35,7 @@ def check_local(profile: Profile) -> None:
             "Local models need the `local` extra. In a clone, run: pip install '.[local]'"
         )
 
-# %% ../nbs/31_local_server.ipynb #30a80708
+# %% ../nbs/31_local_server.ipynb #9c312052
 def main(report: str) -> None:
     orders = json.loads(sys.stdin.readline())
     die_with_parent()
@@ -47,7 +47,10 @@ def main(report: str) -> None:
     params.n_parallel, params.n_ctx = orders["slots"], orders["slots"] * orders["context"]
     threads = min(len(usable_cores()), max(2, psutil.cpu_count(logical=False) or 2))
     params.cpuparams.n_threads = params.cpuparams_batch.n_threads = threads
-    server = xllamacpp.Server(params)
+    try:
+        server = xllamacpp.Server(params)
+    except RuntimeError:
+        sys.exit(1)  # llama.cpp has printed why, and the parent gives the cure
 
     connection = HTTPConnection(urlsplit(server.listening_address).netloc)
     connection.request("GET", "/props", headers={"Authorization": f"Bearer {orders['key']}"})
