@@ -92,7 +92,7 @@ def make_site(seed: int) -> Site:
         truth, public, np.where(readings < DETECTION, 0, readings).round(3), hidden, held_out
     )
 
-# %% ../../nbs/tasks/groundwater.ipynb #ac51ff37
+# %% ../../nbs/tasks/groundwater.ipynb #942566b3
 def _logs(values: Array) -> Array:
     return np.log1p(values / DETECTION)
 
@@ -119,7 +119,8 @@ class Scorer:
     def score(self, answer: Mapping[str, float], samples: Array) -> float:
         guess, truth = (_logs(concentration(p, samples)) for p in (answer, self.site.truth))
         norm = np.linalg.norm
-        return 100 * max(0.0, float(1 - norm(guess - truth) / np.hypot(norm(guess), norm(truth))))
+        fit = float(1 - norm(guess - truth) / np.hypot(norm(guess), norm(truth)))
+        return max(0.0, round(100 * fit, 9))  # or rounding error would rank two total misses
 
     def __call__(self, submission: Submission) -> Verdict:
         file = submission.path / "answer.json"
