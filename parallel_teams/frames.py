@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['stores', 'submissions', 'posts', 'transcript', 'run_seconds', 'steps', 'agents', 'teams']
 
-# %% ../nbs/33_frames.ipynb #f40df044
+# %% ../nbs/33_frames.ipynb #77ba6521
 import json
 import time
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ from typing import Any
 
 import polars as pl
 
-from .run_folder import RunFolder
+from .run_folder import Manifest, RunFolder
 from parallel_teams.store import (
     MessageRow,
     PostRow,
@@ -24,6 +24,7 @@ from parallel_teams.store import (
     SubmissionRow,
     column_types,
 )
+from .verdicts import beats
 
 # %% ../nbs/33_frames.ipynb #ebd436d2
 def stores(folder: RunFolder) -> Iterator[tuple[int, Store | None]]:
@@ -82,7 +83,7 @@ def steps(folder: RunFolder) -> pl.DataFrame:
     frame = frame.with_columns(pl.col("tools").str.json_decode(pl.List(pl.String)))
     return _priced(frame, folder, pl.col("input_tokens") + pl.col("output_tokens"))
 
-# %% ../nbs/33_frames.ipynb #90af85f3
+# %% ../nbs/33_frames.ipynb #55d58b88
 _LAST_SIGN = """SELECT coalesce(max(seconds), 0) FROM (
     SELECT seconds FROM steps UNION ALL SELECT seconds FROM submissions)"""
 _TOTALS = """count(*),
@@ -128,6 +129,26 @@ def _progress(store: Store | None, alive: bool) -> tuple[str, float, str]:
         return "running", time.time() - started, ""
     return "failed", store.rows(_LAST_SIGN)[0][0], "The run's process died."
 
+# %% ../nbs/33_frames.ipynb #ca01d23d
+def _history(store: Store | None, manifest: Manifest, seconds: float) -> str | None:
+    scores, tokens = list[tuple[float, float]](), list[tuple[float, float]]()
+    if store:
+        query = "SELECT seconds, score FROM submissions WHERE score IS NOT NULL ORDER BY id"
+        for when, score in store.rows(query):
+            if not scores or beats(score, scores[-1][1], manifest.direction):
+                scores.append((when, score))
+        query = """SELECT max(seconds),
+                sum(total(input_tokens + output_tokens)) OVER (ORDER BY max(seconds))
+            FROM steps WHERE input_tokens GROUP BY CAST(seconds / ? AS INT)"""
+        tokens = store.rows(query, [seconds / 19])
+    return json.dumps({"scores": scores, "tokens": tokens}) if manifest.feedback == "live" else None
+
+
+_TEAM = {"team": int, "team_size": int, "protocol": str, "status": str, "score": float}
+_TEAM |= {"holdout_score": float, **_USED, "input_tokens": int, "output_tokens": int}
+_TEAM |= {"seconds": float, "wait_seconds": float, "detail": str, "history": str}
+_SPLIT = "coalesce(sum(input_tokens), 0), coalesce(sum(output_tokens), 0)"
+
 
 def teams(folder: RunFolder) -> pl.DataFrame:
     manifest, alive, rows = folder.manifest(), folder.alive(), []
@@ -135,20 +156,18 @@ def teams(folder: RunFolder) -> pl.DataFrame:
         (size, protocol), (status, seconds, detail) = manifest.teams[team], _progress(store, alive)
         best = store.best(manifest.direction) if store else None
         held_out = store.rows("SELECT score FROM holdouts") if store else []
-        used = store.rows(f"SELECT {_TOTALS} FROM steps")[0] if store else (0, 0, 0.0)
+        used = store.rows(f"SELECT {_TOTALS}, {_SPLIT} FROM steps")[0] if store else (0,) * 5
         waited = store.rows(_WAITING)[0][0] / size if store else 0.0
         scores = best and best.score, held_out[-1][0] if held_out else None
-        rows.append((team, size, protocol, status, *scores, *used, seconds, waited, detail or None))
-    schema = {"team": int, "team_size": int, "protocol": str, "status": str, "score": float}
-    schema |= {
-        "holdout_score": float,
-        **_USED,
-        "seconds": float,
-        "wait_seconds": float,
-        "detail": str,
-    }
-    frame = _priced(pl.DataFrame(rows, schema=schema, orient="row"), folder, pl.col("tokens"))
+        rest = seconds, waited, detail or None, _history(store, manifest, seconds)
+        rows.append((team, size, protocol, status, *scores, *used, *rest))
+    frame = _priced(pl.DataFrame(rows, schema=_TEAM, orient="row"), folder, pl.col("tokens"))
     labels = manifest.model_dump(include={"task", "model", "harness", "direction", "fingerprint"})
-    labels["limits"] = ", ".join(f"{name}={value:.15g}" for name, value in manifest.limits.items())
-    columns = {name: pl.lit(value, pl.String) for name, value in labels.items()}
-    return frame.with_columns(**columns, floor=pl.lit(manifest.floor, pl.Float64))
+    for name, values in (("limits", manifest.limits), ("tuning", manifest.tuning)):
+        labels[name] = ", ".join(f"{k}={v}".removesuffix(".0") for k, v in values.items())
+    return frame.with_columns(
+        pl.when(pl.col("tokens").is_not_null()).then(pl.col("input_tokens", "output_tokens")),
+        **{name: pl.lit(value, pl.String) for name, value in labels.items()},
+        floor=pl.lit(manifest.floor, pl.Float64),
+        seed=pl.lit(manifest.seed, pl.Int64),
+    )

@@ -20,9 +20,12 @@ from .errors import SetupError
 from .store import FORMAT, check_format
 from .verdicts import Direction
 
-# %% ../nbs/13_run_folder.ipynb #29dff162
+# %% ../nbs/13_run_folder.ipynb #2df0b74c
 class Manifest(BaseModel):
-    """The contents of `run.json`. `teams` has each team's size and protocol."""
+    """The contents of `run.json`. `teams` has each team's size and protocol.
+
+    `tuning` has the other settings that change how agents play, such as the temperature.
+    """
 
     model_config = ConfigDict(frozen=True)
 
@@ -38,6 +41,9 @@ class Manifest(BaseModel):
     price_per_hour: float | None
     teams: list[tuple[int, str]]
     settings: dict[str, Any]
+    feedback: str = "live"
+    seed: int | None = None
+    tuning: dict[str, Any] = {}
 
 
 class RunEvent(BaseModel):

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MAX_AGENTS', 'Profile', 'Arm', 'Limits', 'Options', 'Settings']
 
-# %% ../nbs/18_settings.ipynb #9fa9bfc4
+# %% ../nbs/18_settings.ipynb #f17a7f23
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
@@ -13,7 +13,6 @@ from urllib.parse import urlsplit
 from pydantic import (
     Field,
     NonNegativeFloat,
-    NonNegativeInt,
     PositiveFloat,
     PositiveInt,
     field_validator,
@@ -87,7 +86,7 @@ class Profile(Checked):
             raise ValueError(f"extra cannot set {taken[0]}; the profile's own keys decide it")
         return self
 
-# %% ../nbs/18_settings.ipynb #d81e0f1c
+# %% ../nbs/18_settings.ipynb #69230cb0
 MAX_AGENTS = 100_000
 
 
@@ -110,7 +109,7 @@ class Options(Checked):
     harness: str = "llm"
     sandbox: str = "bubblewrap"
     out: Path | None = None
-    seed: NonNegativeInt = 0
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     max_live_agents: PositiveInt | None = None
     verifiers: PositiveInt | None = None
     copy_probability: Annotated[float, Field(ge=0, le=1)] = 0.1

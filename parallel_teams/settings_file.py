@@ -18,7 +18,7 @@ from . import plugins
 from .errors import Checked, SetupError, unknown
 from .settings import Arm, Limits, Options, Profile, Settings
 
-# %% ../nbs/19_settings_file.ipynb #dee73bd0
+# %% ../nbs/19_settings_file.ipynb #fb11999a
 Values = dict[str, Any]
 RUN_KEYS = {
     "arms",
@@ -30,8 +30,10 @@ RUN_KEYS = {
 
 
 def _value(key: str, text: str, where: str) -> Any:
+    if key == "price" and not text.startswith(("[", "(")):
+        return [part.strip(" \"'") for part in text.split(",")]
     if not text.startswith(tuple("\"'[{(")):
-        return [part.strip() for part in text.split(",")] if key == "price" else text
+        return text
     for read in (json.loads, ast.literal_eval):
         try:
             return read(text)

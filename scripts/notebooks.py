@@ -1,6 +1,7 @@
 """Clean the notebooks and export the package. With --check, only say what would change.
 
 The export goes into an empty folder, because nbdev leaves a deleted notebook's module behind.
+Files that an installed package hands out are copied into parallel_teams/bundled.
 """
 
 import json
@@ -13,10 +14,12 @@ from pathlib import Path
 from nbdev.clean import clean_nb
 
 ROOT = Path(__file__).parent.parent
+HIDDEN = shutil.ignore_patterns(".*")
 
 
 def sources(root: Path) -> dict[Path, bytes]:
-    files = [*root.glob("nbs/**/*.ipynb"), *root.glob("parallel_teams/**/*.py")]
+    patterns = ("nbs/**/*.ipynb", "parallel_teams/**/*.py", "parallel_teams/bundled/**/*.*")
+    files = [file for pattern in patterns for file in root.glob(pattern)]
     return {
         file.relative_to(root): file.read_bytes()
         for file in files
@@ -42,6 +45,7 @@ def rebuilt(root: Path) -> dict[Path, bytes]:
         for path in sources(copy):
             clean(copy / path)
         subprocess.run([Path(sys.executable).with_name("nbdev-export")], cwd=copy, check=True)
+        shutil.copytree(copy / "nbs/experiments", copy / "parallel_teams/bundled", ignore=HIDDEN)
         return sources(copy)
 
 
