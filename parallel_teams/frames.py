@@ -129,7 +129,7 @@ def _progress(store: Store | None, alive: bool) -> tuple[str, float, str]:
         return "running", time.time() - started, ""
     return "failed", store.rows(_LAST_SIGN)[0][0], "The run's process died."
 
-# %% ../nbs/33_frames.ipynb #ca01d23d
+# %% ../nbs/33_frames.ipynb #a80767f0
 def _history(store: Store | None, manifest: Manifest, seconds: float) -> str | None:
     scores, tokens = list[tuple[float, float]](), list[tuple[float, float]]()
     if store:
@@ -164,7 +164,7 @@ def teams(folder: RunFolder) -> pl.DataFrame:
     frame = _priced(pl.DataFrame(rows, schema=_TEAM, orient="row"), folder, pl.col("tokens"))
     labels = manifest.model_dump(include={"task", "model", "harness", "direction", "fingerprint"})
     for name, values in (("limits", manifest.limits), ("tuning", manifest.tuning)):
-        labels[name] = ", ".join(f"{k}={v}".removesuffix(".0") for k, v in values.items())
+        labels[name] = ", ".join(f"{k}={v}".removesuffix(".0") for k, v in values.items()) or None
     return frame.with_columns(
         pl.when(pl.col("tokens").is_not_null()).then(pl.col("input_tokens", "output_tokens")),
         **{name: pl.lit(value, pl.String) for name, value in labels.items()},

@@ -29,6 +29,15 @@ def test_chapters_import_only_from_earlier_chapters():
                 assert set(used) <= set(order[:position]), (name, used)
 
 
+def test_analysis_chapters_import_only_from_earlier_ones():
+    order = [path.stem[3:] for path in sorted(ROOT.glob("nbs/analysis/*.ipynb"))]
+    for path in ROOT.glob("parallel_teams/analysis/[a-z]*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom) and node.level == 1:
+                used = [node.module] if node.module else [alias.name for alias in node.names]
+                assert set(used) <= set(order[: order.index(path.stem)]), (path.name, used)
+
+
 def test_the_run_notebook_ends_with_a_winner_a_table_and_a_chart(server):
     answer = {"amplitude": 2.4, "damping": 0.21, "frequency": 4.3, "phase": -0.8}
     server.script = lambda request: call("submit", answer=answer)
@@ -51,7 +60,11 @@ def test_the_run_notebook_ends_with_a_winner_a_table_and_a_chart(server):
     assert "image/svg+xml" in chart
 
 
-@pytest.mark.parametrize("page", [ROOT / "README.md", ROOT / "docs/tasks.md"], ids=lambda p: p.name)
+@pytest.mark.parametrize(
+    "page",
+    [ROOT / "README.md", ROOT / "docs/tasks.md", ROOT / "docs/analysis.md"],
+    ids=lambda p: p.name,
+)
 def test_documented_examples_run(page):
     blocks = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
     assert blocks

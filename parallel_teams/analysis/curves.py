@@ -41,10 +41,10 @@ def _live(pool: Pool, n: int) -> Point:
     draws = None if expected is None else pool.plausible.best_of(n)
     return _point(pool, expected, draws, normal_best(scores.mean(), scores.std(ddof=1), n))
 
-# %% ../../nbs/analysis/06_curves.ipynb #c4318bb9
+# %% ../../nbs/analysis/06_curves.ipynb #4fb0257e
 def _held_out_scores(pool: Pool) -> Array:
     teams = pool.teams
-    if "holdout_score" not in teams or "as_of" in teams:
+    if "holdout_score" not in teams:
         raise SetupError(
             "holdout=True needs a `holdout_score` column, from teams that ran to their limits."
         )

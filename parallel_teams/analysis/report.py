@@ -26,7 +26,7 @@ from .pools import TASK, DataNote, gather
 from ..errors import SetupError
 from ..theme import Figure, players
 
-# %% ../../nbs/analysis/16_report.ipynb #a471106b
+# %% ../../nbs/analysis/16_report.ipynb #b2e730da
 PAGE = """<!doctype html>
 <html lang="en"><head><meta charset="utf-8"><title>Which team size to buy</title>
 <meta name="viewport" content="width=device-width, initial-scale=1">
@@ -38,6 +38,7 @@ h2 { margin: 1.6em 0 0; border-bottom: 2px solid #222 } h3 { margin: 1.8em 0 .4e
 svg { max-width: 100%; height: auto; display: block; margin: 1em 0 }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums; overflow-wrap: normal }
 th, td { padding: .25em .7em; border-bottom: 1px solid #ddd; text-align: left }
+td:first-child { white-space: nowrap }
 .advice { background: #eef5fa; border-left: 4px solid #0072B2; padding: .7em 1em }
 .advice ul { margin: .4em 0 0 } .quiet { color: #666 }
 </style></head><body><h1>Which team size to buy</h1>

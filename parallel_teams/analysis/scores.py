@@ -61,7 +61,7 @@ def _places(sheet: Sheet, columns: Mapping[str, str | None]) -> dict[str, int]:
         warnings.warn(f"{sheet.path} is read as solo runs. {note}", DataNote, stacklevel=4)
     return places
 
-# %% ../../nbs/analysis/14_scores.ipynb #dd112a90
+# %% ../../nbs/analysis/14_scores.ipynb #c60ee113
 def _value(name: str, cell: str, mark: str) -> Any:
     if not (text := tidy(cell)):
         return None
@@ -85,7 +85,7 @@ def _rows(sheet: Sheet, options: _Options) -> Iterator[dict[str, Any]]:
     for at, cells in sheet.rows.items():
         first = key(next((cell for cell in cells if cell.strip()), ""))
         if first in ("total", "totals", "grandtotal", "sum", "mean", "average", "median"):
-            raise sheet.error(at, f"this is a {first} and not a team. Delete the row.")
+            raise sheet.error(at, "this is a summary and not a team. Delete the row.")
         row: dict[str, Any] = {}
         for name, place in places.items():
             try:

@@ -14,7 +14,7 @@ import polars as pl
 
 from ..errors import SetupError
 
-# %% ../../nbs/analysis/03_timing.ipynb #fbb4a0ff
+# %% ../../nbs/analysis/03_timing.ipynb #ddce49d1
 UNFINISHED = ("stopped", "running")
 
 
@@ -29,8 +29,6 @@ def _wound_back(team: dict[str, Any], seconds: float) -> dict[str, Any]:
         raise SetupError("A team's `history` is damaged. Read its run folder again.") from None
     share = np.interp(seconds, times, tokens) / tokens[-1] if tokens[-1] else 1.0
     earlier: dict[str, Any] = {"seconds": seconds, "score": reached[-1] if reached else None}
-    if len(reached) < len(history["scores"]):
-        earlier["holdout_score"] = None
     for name in ("tokens", "input_tokens", "output_tokens", "cost"):
         if team.get(name):
             earlier[name] = team[name] * share if name == "cost" else round(team[name] * share)
@@ -42,7 +40,9 @@ def has_history(teams: pl.DataFrame) -> bool:
 
 
 def wind_back(teams: pl.DataFrame, seconds: float) -> pl.DataFrame:
-    teams = teams.drop("steps", "wait_seconds", strict=False).cast({"seconds": pl.Float64})
+    teams = teams.drop("holdout_score", "steps", "wait_seconds", strict=False).cast(
+        {"seconds": pl.Float64}
+    )
     rows = [_wound_back(team, seconds) for team in teams.iter_rows(named=True)]
     return pl.DataFrame(rows, schema=teams.schema)
 
