@@ -61,7 +61,7 @@ def _places(sheet: Sheet, columns: Mapping[str, str | None]) -> dict[str, int]:
         warnings.warn(f"{sheet.path} is read as solo runs. {note}", DataNote, stacklevel=4)
     return places
 
-# %% ../../nbs/analysis/14_scores.ipynb #c60ee113
+# %% ../../nbs/analysis/14_scores.ipynb #516f890e
 def _value(name: str, cell: str, mark: str) -> Any:
     if not (text := tidy(cell)):
         return None
@@ -75,7 +75,7 @@ def _value(name: str, cell: str, mark: str) -> Any:
         if value % 1 or not least <= value < 2**63:
             raise ValueError(f"which is not a whole number from {least} up")
         return int(value)
-    return number(text, mark) if name in _REAL else text
+    return number(text, mark) if name in _REAL else cell.strip()
 
 
 def _rows(sheet: Sheet, options: _Options) -> Iterator[dict[str, Any]]:
