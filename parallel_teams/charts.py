@@ -11,29 +11,27 @@ import polars as pl
 
 from .theme import MAX_ROWS, PALETTE, Figure, figure, players
 
-# %% ../nbs/35_charts.ipynb #b0ea68f5
-def best_over_time(teams: pl.DataFrame, submissions: pl.DataFrame) -> pl.DataFrame:
-    """Each team's best `score` as of `seconds`, at the moments when it changed and at the end."""
-    score = pl.col("score")
-    so_far = score.cum_max() if teams["direction"][0] == "max" else score.cum_min()
-    records = (
-        submissions.drop_nulls("score")
-        .sort("team", "seconds")
-        .select("team", "seconds", so_far.over("team"))
-        .unique(["team", "score"], keep="first", maintain_order=True)
-    )
-    ends = teams.drop_nulls("score").select("team", "seconds", "score")
-    points = pl.concat([records, ends]).sort("team", "seconds", maintain_order=True)
-    points = points.with_columns(so_far.over("team"))
-    if len(points) > MAX_ROWS:
-        slices = max(MAX_ROWS // len(ends) - 1, 0)
-        part = (pl.col("seconds") / pl.col("seconds").max() * slices).floor()
-        points = points.filter(pl.struct("team", part).is_last_distinct()).head(MAX_ROWS)
-    return points.join(teams.select("team", "team_size"), on="team", maintain_order="left")
+# %% ../nbs/35_charts.ipynb #953c6ce7
+_HISTORY = pl.Struct({"scores": pl.List(pl.List(pl.Float64))})
 
-# %% ../nbs/35_charts.ipynb #043e02b8
-def progress_chart(teams: pl.DataFrame, submissions: pl.DataFrame) -> Figure:
-    points = best_over_time(teams, submissions)
+
+def best_over_time(teams: pl.DataFrame, points: int = MAX_ROWS) -> pl.DataFrame:
+    """Each team's best `score` as of `seconds`, at the moments when it changed and at the end."""
+    record = pl.col("history").str.json_decode(_HISTORY).struct.field("scores")
+    ends = teams.drop_nulls("score")
+    records = ends.select("team", "team_size", record).explode("scores").drop_nulls()
+    pair = pl.col("scores").list
+    records = records.select("team", "team_size", seconds=pair.first(), score=pair.last())
+    line = pl.concat([records, ends.select(records.columns)]).sort("team", maintain_order=True)
+    if len(line) > points:
+        slices = max(points // len(ends) - 1, 1)
+        part = (pl.col("seconds") / pl.col("seconds").max() * slices).floor()
+        line = line.filter(pl.struct("team", part).is_last_distinct()).head(MAX_ROWS)
+    return line
+
+# %% ../nbs/35_charts.ipynb #a1f3119c
+def progress_chart(teams: pl.DataFrame, points: int = MAX_ROWS) -> Figure:
+    line = best_over_time(teams, points)
     longest = teams.select(pl.col("seconds").max()).item()
     units = [("hours", 3600), ("minutes", 60), ("seconds", 1)]
     unit, length = next(u for u in units if u[1] == 1 or longest > 3 * u[1])
@@ -41,7 +39,7 @@ def progress_chart(teams: pl.DataFrame, submissions: pl.DataFrame) -> Figure:
     field, legend = ("team:N", "Team") if by_team else ("team_size:N", "Team size")
     better = "higher" if teams["direction"][0] == "max" else "lower"
     lines = (
-        alt.Chart(points.with_columns(time=pl.col("seconds") / length))
+        alt.Chart(line.with_columns(time=pl.col("seconds") / length))
         .mark_line(
             interpolate="step-after", opacity=0.9 if len(teams) <= 20 else 0.5, strokeWidth=1.6
         )
@@ -52,5 +50,7 @@ def progress_chart(teams: pl.DataFrame, submissions: pl.DataFrame) -> Figure:
             detail="team:N",
         )
     )
+    if teams["history"].has_nulls():  # only the final files were scored
+        lines = lines.mark_circle(size=60)
     title = f"{teams['task'][0]}: each team's best score"
     return figure(lines, title=title, subtitle=[players(teams)])

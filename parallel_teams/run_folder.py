@@ -57,7 +57,7 @@ class RunEvent(BaseModel):
     pid: int | None = None
     cost: float | None = 0.0
 
-# %% ../nbs/13_run_folder.ipynb #0f2c3176
+# %% ../nbs/13_run_folder.ipynb #80062fea
 @dataclass(frozen=True)
 class RunFolder:
     path: Path
@@ -102,6 +102,13 @@ class RunFolder:
         except OSError as error:
             return isinstance(error, BlockingIOError)
         return False
+
+    def ask_to_stop(self) -> None:
+        if self.alive():
+            (self.path / "stop").touch()
+
+    def asked_to_stop(self) -> bool:
+        return (self.path / "stop").exists()
 
     def manifest(self) -> Manifest:
         file = self.path / "run.json"

@@ -56,7 +56,7 @@ async def try_verifier(verifier: Verifier) -> None:
             f"pt.verify.\n{verdict.feedback}"
         )
 
-# %% ../nbs/38_runner.ipynb #f3c64bef
+# %% ../nbs/38_runner.ipynb #eb31467d
 async def _place(folder: RunFolder, settings: Settings, stage: Stage) -> list[str]:
     arms, resources = settings.teams, stage.resources
 
@@ -82,7 +82,7 @@ async def _place(folder: RunFolder, settings: Settings, stage: Stage) -> list[st
 async def _guard(folder: RunFolder, settings: Settings, resources: Resources) -> None:
     started, cap = time.monotonic(), settings.limits.max_cost
     rate = settings.profile.price_per_hour if settings.profile else None
-    while not (folder.path / "stop").exists():
+    while not folder.asked_to_stop():
         if rate and cap and rate * (time.monotonic() - started) / 3600 >= cap:
             return resources.stop("max_cost")
         await asyncio.sleep(0.1)
@@ -124,11 +124,11 @@ async def conduct(folder: RunFolder, task: Task, settings: Settings) -> None:
         best.write(draft).rename(folder.path / "best")
     folder.record(*_outcome(statuses, resources))
 
-# %% ../nbs/38_runner.ipynb #c591ccc4
+# %% ../nbs/38_runner.ipynb #d82ec132
 def main(path: str, lock: str) -> None:
     folder = RunFolder(Path(path))
     os.set_inheritable(int(lock), False)
-    signal.signal(signal.SIGTERM, lambda *_: (folder.path / "stop").touch())
+    signal.signal(signal.SIGTERM, lambda *_: folder.ask_to_stop())
     with suppress(ValueError):  # macOS has a ceiling that it does not report
         hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 2**20), hard))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Space', 'ATTACHMENTS', 'Needs', 'Task']
 
-# %% ../nbs/05_task.ipynb #660b40af
+# %% ../nbs/05_task.ipynb #a04cd139
 import shutil
 import stat
 from collections.abc import Callable
@@ -25,6 +25,7 @@ from pydantic import (
 
 from .errors import Checked
 from .files import File, FileRefused, freeze, relative, write_files
+from .markup import card, pre
 from .verdicts import Direction
 
 # %% ../nbs/05_task.ipynb #f025ebf6
@@ -56,7 +57,7 @@ _OneOrMore = BeforeValidator(lambda value: [value] if isinstance(value, str | Pa
 Space = dict[str, Annotated[tuple[float, float], AfterValidator(_interval)]]
 ATTACHMENTS = "forum"  # the workspace folder in which a post's files land
 
-# %% ../nbs/05_task.ipynb #09e0bea4
+# %% ../nbs/05_task.ipynb #d62108f9
 class Task(Needs):
     """A problem for agents, and the function that scores their submissions.
 
@@ -102,6 +103,18 @@ class Task(Needs):
     def mounts(self) -> dict[str, Path]:
         """The data folders, by the names that they have in a workspace."""
         return {(p.resolve() if p.name == ".." else p).name: p.resolve() for p in self.data}
+
+    @property
+    def facts(self) -> list[str]:
+        return [
+            f"{'higher' if self.direction == 'max' else 'lower'} is better",
+            f"{self.feedback} feedback",
+            f"submits {', '.join(self.submit)}",
+            *([f"{len(self.space)} numbers, so search agents can play"] if self.space else []),
+        ]
+
+    def _repr_html_(self) -> str:
+        return card(self.name, self.facts, pre(self.instruction))
 
     def furnish(self, workspace: Path) -> None:
         """Create a workspace that holds the starting files."""

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Status', 'Direction', 'Verdict', 'Invalid', 'as_verdict', 'beats']
 
-# %% ../nbs/03_verdicts.ipynb #486bb7b2
+# %% ../nbs/03_verdicts.ipynb #3b645b81
 import math
 import numbers
 from collections.abc import Mapping
@@ -13,7 +13,9 @@ from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from typing import Any, Literal, get_args
 
-# %% ../nbs/03_verdicts.ipynb #78755bcb
+from .markup import card, pre, table
+
+# %% ../nbs/03_verdicts.ipynb #2071d900
 Status = Literal["valid", "invalid", "timeout", "error"]
 Direction = Literal["max", "min"]
 
@@ -26,6 +28,11 @@ class Verdict:
     feedback: str = ""
     metrics: Mapping[str, Any] = field(default_factory=dict)
     status: Status = "valid"
+
+    def _repr_html_(self) -> str:
+        title = self.status if self.score is None else f"{self.status}: {self.score}"
+        metrics = table({"metric": name, "value": value} for name, value in self.metrics.items())
+        return card(title, [], pre(self.feedback) if self.feedback else "", metrics)
 
 
 class Invalid(Exception):

@@ -14,16 +14,17 @@ from pathlib import Path
 from nbdev.clean import clean_nb
 
 ROOT = Path(__file__).parent.parent
-HIDDEN = shutil.ignore_patterns(".*")
+HIDDEN = shutil.ignore_patterns(".*", "__pycache__")
+BUNDLED = "parallel_teams/bundled"
 
 
 def sources(root: Path) -> dict[Path, bytes]:
-    patterns = ("nbs/**/*.ipynb", "parallel_teams/**/*.py", "parallel_teams/bundled/**/*.*")
+    patterns = ("nbs/**/*.ipynb", "parallel_teams/**/*.py", f"{BUNDLED}/**/*.*")
     files = [file for pattern in patterns for file in root.glob(pattern)]
     return {
         file.relative_to(root): file.read_bytes()
         for file in files
-        if ".ipynb_checkpoints" not in file.parts
+        if not {".ipynb_checkpoints", "__pycache__"} & set(file.parts)
     }
 
 
@@ -45,7 +46,10 @@ def rebuilt(root: Path) -> dict[Path, bytes]:
         for path in sources(copy):
             clean(copy / path)
         subprocess.run([Path(sys.executable).with_name("nbdev-export")], cwd=copy, check=True)
-        shutil.copytree(copy / "nbs/experiments", copy / "parallel_teams/bundled", ignore=HIDDEN)
+        bundled = shutil.copytree(copy / "nbs/experiments", copy / BUNDLED, ignore=HIDDEN)
+        shutil.copytree(root / "data/example_task", bundled / "example_task", ignore=HIDDEN)
+        for file in (copy / "nbs/lab.ipynb", root / "settings.ini"):
+            shutil.copy(file, bundled)
         return sources(copy)
 
 
@@ -56,7 +60,7 @@ def main(check: bool) -> None:
         sys.exit(f"Not clean or not exported: {', '.join(map(str, changed))}. Run `make export`.")
     for path in changed:
         if path in new:
-            (ROOT / path).parent.mkdir(exist_ok=True)
+            (ROOT / path).parent.mkdir(parents=True, exist_ok=True)
             (ROOT / path).write_bytes(new[path])
         else:
             (ROOT / path).unlink()

@@ -12,8 +12,8 @@ SCRIPT = """
 import sys, parallel_teams as pt
 assert pt.__file__.startswith(sys.prefix)
 assert pt.run("groundwater", harness="search", teams=2, team_size=2, max_steps=20).best
-from parallel_teams.starter import copy_notebooks
-assert {"sweep.ipynb", "report.ipynb"} <= {path.name for path in copy_notebooks()}
+from parallel_teams.starter import copy_starter
+assert {"sweep.ipynb", "report.ipynb"} <= {path.name for path in copy_starter()}
 run = pt.run("groundwater", model="hosted_vllm/scripted", api_base=sys.argv[1], max_steps=1)
 print(run.transcript(0, 0)[-1]["content"])
 """

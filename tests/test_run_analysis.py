@@ -14,7 +14,7 @@ import parallel_teams as pt
 from parallel_teams.analysis.comparisons import token_use
 from parallel_teams.analysis.pools import DataNote
 from parallel_teams.analysis.timing import as_of
-from parallel_teams.starter import copy_notebooks
+from parallel_teams.starter import copy_starter
 
 ARMS = [{"team_size": 1, "teams": 4}, {"team_size": 2, "teams": 2}]
 
@@ -68,7 +68,7 @@ def test_a_model_run_keeps_its_curves_through_a_saved_table(server, task):
 
 
 def test_the_copied_notebooks_sweep_and_then_report():
-    copy_notebooks()
+    copy_starter()
     parameters = {"harness": "search", "max_steps": 5, "team_sizes": [1, 2], "agents_per_size": 10}
     sweep = papermill.execute_notebook("sweep.ipynb", "out.ipynb", parameters, progress_bar=False)
     advice = pt.recommend(pt.read_scores("runs"), 100)

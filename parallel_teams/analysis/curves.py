@@ -77,11 +77,11 @@ def _held_out(pool: Pool, held: Array, n: int) -> Point:
     draws = expected + slopes * shift + wobble[1] * np.linalg.norm(weights)
     return _point(pool, expected, draws, normal)
 
-# %% ../../nbs/analysis/06_curves.ipynb #1dd90f22
-def _own_budgets(pool: Pool, pools: list[Pool], unit: Unit) -> list[float]:
+# %% ../../nbs/analysis/06_curves.ipynb #3050785d
+def _own_budgets(pool: Pool, pools: list[Pool], unit: Unit, up_to: float) -> list[float]:
     """Whole numbers of teams, spread evenly on a log scale up to the largest pool's cost."""
     price, largest = price_of(pool, unit), max(len(p.teams) * price_of(p, unit) for p in pools)
-    counts = np.geomspace(1, max(1, teams_for(pool, largest, unit)), 25).round()
+    counts = np.geomspace(1, max(1, teams_for(pool, max(largest, up_to), unit)), 25).round()
     return [float(price * n) for n in sorted({*counts, len(pool.teams)})]
 
 
@@ -91,6 +91,7 @@ def selection_curve(
     *,
     unit: Unit = "agents",
     holdout: bool = False,
+    up_to: float = 0,
     seed: int = 0,
 ) -> pl.DataFrame:
     """The expected best score for each pool at each budget, with a 95% interval.
@@ -99,6 +100,7 @@ def selection_curve(
     "dollars", "tokens" or "agent_hours". With `holdout`, the live score chooses the team and its
     held-out score is reported. A budget that buys no whole team has no row. Where it buys more
     teams than the pool has, only `normal` is given. Teams left out or cut short cause a warning.
+    With no `budgets`, each curve runs to the cost of the largest pool, or `up_to` if that is more.
     """
     if budgets is not None and not isinstance(budgets, Iterable):
         raise SetupError(f"budgets must be a list, such as [{budgets!r}].")
@@ -108,7 +110,7 @@ def selection_curve(
         held = _held_out_scores(pool) if holdout else None
         about = {"unit": unit, "holdout": holdout, "left_out": pool.left_out, **pool.columns}
         about["as_of"] = pool.teams["as_of"][0] if "as_of" in pool.teams else None
-        for budget in _own_budgets(pool, pools, unit) if asked is None else asked:
+        for budget in _own_budgets(pool, pools, unit, up_to) if asked is None else asked:
             if n := teams_for(pool, budget, unit):
                 point = _live(pool, n) if held is None else _held_out(pool, held, n)
                 spent = int(budget) if unit == "agents" else float(budget)
