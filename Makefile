@@ -3,7 +3,7 @@ BIN := .venv/bin
 MODEL ?= tiny
 STEPS ?= 3
 
-.PHONY: setup bubblewrap demo export lint drift notebooks test test-downloads
+.PHONY: setup bubblewrap demo lab export lint drift notebooks test test-browser test-downloads
 
 setup: .venv/installed bubblewrap
 
@@ -18,7 +18,7 @@ setup: .venv/installed bubblewrap
 	@touch $@
 
 bubblewrap:
-	@scripts/install-bubblewrap
+	@scripts/install-program bwrap bubblewrap "the agents' sandbox"
 
 demo: setup
 	@mkdir -p runs
@@ -28,6 +28,9 @@ demo: setup
 	@echo "The table of teams and the chart are in runs/demo.ipynb"
 demo: export MODEL := $(MODEL)
 demo: export STEPS := $(STEPS)
+
+lab: setup
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/jupyter lab --ServerApp.root_dir=. nbs/lab.ipynb
 
 # Run this after editing a notebook.
 export: .venv/installed
@@ -47,6 +50,10 @@ notebooks: setup
 
 test: setup lint drift notebooks
 	$(BIN)/pytest --quiet -n 2
+
+test-browser: setup
+	@scripts/install-program chromium chromium "a browser for the lab's tests"
+	$(BIN)/pytest --quiet -m browser
 
 # The checks that need a network: a real local model, and installs outside the checkout.
 test-downloads: setup

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping
 
 from markupsafe import Markup, escape
 
-# %% ../nbs/02_markup.ipynb #ecbd6716
+# %% ../nbs/02_markup.ipynb #d629d069
 MAX_TEXT = 70_000
 
 
@@ -31,8 +31,8 @@ def join(parts: Iterable[object]) -> Markup:
 
 
 def pre(text: object) -> Markup:
-    style = "white-space: pre-wrap; overflow-wrap: anywhere; margin: 4px 0; padding: 6px 8px;"
-    shade = "background: var(--jp-layout-color2, #8882); text-align: left"
+    style = "white-space: pre-wrap; overflow-wrap: anywhere; word-break: normal; margin: 4px 0;"
+    shade = "background: var(--jp-layout-color2, #8882); text-align: left; padding: 6px 8px"
     return Markup('<pre style="{} {}">{}</pre>').format(style, shade, show(text))
 
 

@@ -76,7 +76,10 @@ def test_a_named_column_replaces_the_one_called_score():
         ("score\n1e999\n", "row 2: .* too large"),
         ("score\n1,234\n", "row 2: .* decimal mark or a thousands mark"),
         ("team_size;score\n1;0,5\n1;0.5\n", "row 3: .* decimal mark of this file is ','"),
-        ("run,score\na,1\nb,3\nAverage,2\n", "row 4: this is a summary"),
+        ("run,score\na,1\nb,3\nAverage,2\n", "row 4: 'Average' marks a summary"),
+        ("score,run\n5,a\n7,b\n12,Total (2 runs)\n", "row 4: .* marks a summary"),
+        ("run,score\n1,2\nrun,score,cost\n3,9,1\n", "row 2: this looks like data"),
+        ('score\n0.5\n""\n0.7\n', "row 3: the score is empty"),
         ("1,5\nteam_size,score\n1,2\n", "row 1: this looks like data"),
         ("team_size,score\n1,2\nteam_size,score\n", "row 3"),
         ('note,score\n"open,1\nb,2\n', "row 2: a quotation mark"),
@@ -121,3 +124,15 @@ def test_a_file_past_the_limit_is_refused_unread():
         file.truncate(sheets.MAX_BYTES + 1)
     with pytest.raises(SetupError, match="past the limit"):
         pt.read_scores("huge.csv")
+
+
+def test_a_blank_line_in_a_lone_column_never_vanishes_silently():
+    with pytest.warns(DataNote, match="row 3"):
+        assert len(read("score\n1\n\n2\n")) == 2
+    with pytest.raises(SetupError, match="row 3"):
+        read("score\n1\n\n2\n", floor=0)
+    assert read('score\n1\n""\n2\n', floor=0)["score"].to_list() == [1, None, 2]
+
+
+def test_a_task_may_be_called_median():
+    assert len(read("task,score\n" + "median,1\n" * 3)) == 3

@@ -222,3 +222,45 @@ def test_models_are_compared_in_dollars_and_never_in_agents(rng):
     advice = pt.recommend(pl.concat([cheap, dear]), 20, unit="dollars")
     assert advice.reasons[0] == "Run 20 teams of 10 (small)."
     assert "&lt;b&gt;large" in advice._repr_html_()
+
+
+def test_a_far_floor_does_not_blur_the_leaders():
+    arms = {1: [*np.linspace(0.3, 0.4, 29), 5000], 5: np.linspace(0.1, 0.15, 20)}
+    advice = pt.recommend(pilot(arms, direction="min"), 100)
+    assert advice.team_size == 5
+    assert advice.probability > 0.9
+
+
+def timed(frame, seconds, status):
+    history = pl.concat_str(pl.lit('{"tokens": [], "scores": [[0, '), "score", pl.lit("]]}"))
+    return frame.with_columns(history=history, seconds=pl.lit(seconds), status=pl.lit(status))
+
+
+def test_advice_from_a_stopped_pilot_carries_its_time_limit():
+    frame = timed(pilot({1: range(9), 5: range(50, 59)}, cost=5.0), 600.0, "stopped")
+    advice = pt.recommend(frame, 45, unit="dollars")
+    assert advice.reasons[0] == "Run 9 teams of 5, cut off at minutes=10 as the pilot was."
+
+
+def test_a_false_start_is_named_and_winds_nothing_back():
+    done = timed(pilot({1: range(9), 5: range(50, 59)}), 600.0, "finished")
+    advice = pt.recommend(pl.concat([done, timed(pilot({2: [0]}), 1.0, "stopped")]), 10)
+    assert advice.reasons[0] == "Run 2 teams of 5."
+    assert "Nothing is left of teams of 2" in str(advice)
+
+
+def test_teams_that_are_not_yet_scored_give_no_verdict():
+    waiting = pilot({5: range(6)}, status="running").with_columns(score=pl.lit(None, pl.Float64))
+    frame = pl.concat([pilot({1: range(10)}, status="finished"), waiting])
+    assert not pt.recommend(frame, 100).enough_data
+
+
+def test_more_runs_name_their_models():
+    frame = pl.concat(pilot({1: range(3)}, model=name, cost=1.0) for name in "ab")
+    assert {arm["model"] for arm in pt.recommend(frame, 3, unit="dollars").more_runs} == {"a", "b"}
+
+
+def test_a_rare_leap_is_pointed_out(rng):
+    calm = {1: rng.normal(size=40), 5: rng.normal(size=12)}
+    assert "leaps" not in str(pt.recommend(pilot(calm), 40))
+    assert "leaps" in str(pt.recommend(pilot(calm | {1: [*calm[1], 9]}), 40))

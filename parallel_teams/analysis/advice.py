@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MIN_POOL', 'CONFIDENT', 'TEMPERATURE', 'Recommendation', 'pilot_arms', 'shape', 'percent', 'recommend']
 
-# %% ../../nbs/analysis/07_advice.ipynb #e9068b97
+# %% ../../nbs/analysis/07_advice.ipynb #c322e096
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -18,7 +18,8 @@ import polars as pl
 from .budgets import Unit, price_of, teams_for
 from .intervals import interval
 from .order import whole
-from .pools import TASK, Pool, gather, table
+from .pools import LABELS, TASK, Pool, gather, table
+from .timing import UNFINISHED
 from ..errors import SetupError
 
 # %% ../../nbs/analysis/07_advice.ipynb #ab862d3c
@@ -48,7 +49,7 @@ class Recommendation:
         items = "".join(f"<li>{reason}</li>" for reason in rest)
         return f'<div class="tex2jax_ignore mathjax_ignore"><b>{first}</b><ul>{items}</ul></div>'
 
-# %% ../../nbs/analysis/07_advice.ipynb #111f0e54
+# %% ../../nbs/analysis/07_advice.ipynb #962aaebd
 TEMPERATURE = 1.6
 
 
@@ -66,7 +67,8 @@ def _one_question(pools: list[Pool], unit: Unit) -> None:
 def _sweep(pools: list[Pool], budget: float, unit: Unit) -> pl.DataFrame:
     counts = [teams_for(pool, budget, unit) for pool in pools]
     draws = np.array([pool.plausible.best_of(n) for pool, n in zip(pools, counts, strict=True)])
-    leaders = draws >= draws.max(axis=0) - 1e-3 * pools[0].task_scores.std()
+    last_step = np.ptp(np.unique(pools[0].task_scores)[-2:])
+    leaders = draws >= draws.max(axis=0) - 1e-3 * last_step
     chances = (leaders / leaders.sum(axis=0)).mean(axis=1) ** (1 / TEMPERATURE)
     chances /= chances.sum()
     rows = []
@@ -77,7 +79,7 @@ def _sweep(pools: list[Pool], budget: float, unit: Unit) -> pl.DataFrame:
         rows.append(row | {"budget": budget, "unit": unit, **pool.columns})
     return table(rows)
 
-# %% ../../nbs/analysis/07_advice.ipynb #a415497d
+# %% ../../nbs/analysis/07_advice.ipynb #dbc115f5
 def pilot_arms(
     team_sizes: Iterable[int], agents: int, min_teams: int, budget: int
 ) -> list[dict[str, int]]:
@@ -91,20 +93,25 @@ def pilot_arms(
     return [{"team_size": size, "teams": max(least, agents // size)} for size in sizes]
 
 
-def _arm(option: dict[str, Any], teams: int) -> dict[str, Any]:
-    protocol = {"protocol": option["protocol"]} if option.get("protocol") else {}
-    return {"team_size": option["team_size"], "teams": teams, **protocol}
-
-
 def _missing_runs(ranked: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    arms = [_arm(each, MIN_POOL - each["pool"]) for each in ranked if each["pool"] < MIN_POOL]
+    """The options to run more of, each with the number of `teams` to add."""
+    best = ranked[0]
+    runs = [each | {"teams": MIN_POOL - each["pool"]} for each in ranked if each["pool"] < MIN_POOL]
     if len(ranked) == 1:
-        agents = ranked[0]["teams"] * ranked[0]["team_size"]
-        sizes = {1, min(agents, max(2, math.isqrt(agents)))} - {ranked[0]["team_size"]}
-        arms += [{"team_size": size, "teams": MIN_POOL} for size in sizes]
-    return sorted(arms, key=lambda arm: arm["team_size"])
+        agents = best["teams"] * best["team_size"]
+        sizes = {1, min(agents, max(2, math.isqrt(agents)))} - {best["team_size"]}
+        runs += [best | {"team_size": size, "teams": MIN_POOL} for size in sizes]
+    elif not runs and best["probability"] < CONFIDENT:
+        runs = [each | {"teams": each["pool"]} for each in ranked[:2]]
+    return sorted(runs, key=lambda run: run["team_size"])
 
-# %% ../../nbs/analysis/07_advice.ipynb #2cf72ccb
+
+def _as_arms(runs: list[dict[str, Any]], options: pl.DataFrame) -> list[dict[str, Any]]:
+    varying = [name for name in LABELS if name in options and options[name].n_unique() > 1]
+    names = ["team_size", "teams", "protocol", *varying]
+    return [{name: run[name] for name in names if run.get(name)} for run in runs]
+
+# %% ../../nbs/analysis/07_advice.ipynb #7d91707d
 def shape(teams: int, team_size: int) -> str:
     plural = "s" * (teams != 1)
     return f"{teams:,} " + (
@@ -134,6 +141,11 @@ def _figure(option: dict[str, Any]) -> str:
     return f"{float(estimate):.12g} (95% interval {float(low):.12g} to {float(high):.12g})"
 
 
+def _has_leaps(pool: Pool) -> bool:
+    middle, high, top = np.quantile(pool.scores, [0.5, 0.85, 1], method="lower")
+    return len(pool.scores) >= 10 and bool(top - middle > 4 * (high - middle))
+
+
 def _evidence(ranked: list[dict[str, Any]], probability: float | None) -> Iterator[str]:
     best, better = ranked[0], "higher" if ranked[0]["direction"] == "max" else "lower"
     if probability is not None:
@@ -151,7 +163,7 @@ def _evidence(ranked: list[dict[str, Any]], probability: float | None) -> Iterat
     if best.get("harness") == "search":
         yield "These are search agents, so this is no evidence about language models."
 
-# %% ../../nbs/analysis/07_advice.ipynb #b16a6883
+# %% ../../nbs/analysis/07_advice.ipynb #56564ae6
 def recommend(
     frame: pl.DataFrame, budget: float, *, unit: Unit = "agents", seed: int = 0
 ) -> Recommendation:
@@ -172,20 +184,24 @@ def recommend(
     best, varied = ranked[0], bool(np.ptp(pools[0].task_scores))
     probability = best["probability"] if len(ranked) > 1 and varied else None
 
-    enough = probability is not None and all(each["pool"] >= MIN_POOL for each in ranked)
-    more = _missing_runs(ranked)
-    if not more and len(ranked) > 1 and best["probability"] < CONFIDENT:
-        more = [_arm(each, each["pool"]) for each in ranked[:2]]
+    fair = all("as_of" in p.teams or not p.teams["status"].is_in(UNFINISHED).any() for p in pools)
+    enough = fair and probability is not None and all(each["pool"] >= MIN_POOL for each in ranked)
+    more, choice = _missing_runs(ranked), _name(best)
+    if "as_of" in pools[0].teams:  # both the scores and the price of a team are as of that time
+        choice += f", cut off at minutes={pools[0].teams['as_of'][0] / 60:.3g} as the pilot was"
     if not enough:
-        verdict = f"Too little data to choose. So far the best guess is {_name(best)}."
-    elif more:
-        verdict = f"No clear winner. The best guess is {_name(best)}."
+        verdict = f"Too little data to choose. So far the best guess is {choice}."
     else:
-        verdict = f"Run {_name(best)}."
+        verdict = f"No clear winner. The best guess is {choice}." if more else f"Run {choice}."
+    if any(map(_has_leaps, affordable)):
+        notes.append(
+            "A few teams scored far above the rest. Other arms may make such leaps too rarely for "
+            "this pilot to show, so the probability may be too high."
+        )
     reasons = [verdict, *_evidence(ranked, probability), *notes]
     if more:
-        runs = " and ".join(shape(arm["teams"], arm["team_size"]) for arm in more)
-        reasons.append(f"To know more, add to the pilot: {runs}.")
+        reasons.append(f"To know more, add to the pilot: {' and '.join(map(_name, more))}.")
+    arms = _as_arms(more, options)
     return Recommendation(
-        best["team_size"], best["teams"], probability, enough, tuple(reasons), more, options
+        best["team_size"], best["teams"], probability, enough, tuple(reasons), arms, options
     )

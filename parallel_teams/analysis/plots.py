@@ -17,7 +17,12 @@ from .pools import TASK, pools_of, table
 from ..errors import SetupError
 from ..theme import MAX_ROWS, Figure, figure, players
 
-# %% ../../nbs/analysis/15_plots.ipynb #aed089f1
+# %% ../../nbs/analysis/15_plots.ipynb #302b7ff8
+def _expect(data: object, column: str, source: str) -> None:
+    if not (isinstance(data, pl.DataFrame) and column in data):
+        raise SetupError(f"This chart draws {source}. Pass that.")
+
+
 def _arms(data: pl.DataFrame) -> list[str]:
     return data.sort("team_size", "arm")["arm"].unique(maintain_order=True).to_list()
 
@@ -65,9 +70,10 @@ def distribution_chart(frame: pl.DataFrame) -> Figure:
     key = "One dot for each team. The bar is the mean."
     return _figure(data, layers, "scores by team size", key, 52 * len(pools))
 
-# %% ../../nbs/analysis/15_plots.ipynb #e46b637a
+# %% ../../nbs/analysis/15_plots.ipynb #d3f857fb
 def curve_chart(curve: pl.DataFrame) -> Figure:
     """The result of `selection_curve`, in any unit."""
+    _expect(curve, "normal", "the result of pt.selection_curve")
     unit, held_out = curve["unit"][0].replace("_", "-"), curve["holdout"][0]
     what = "Held-out score of the chosen team" if held_out else "Expected best score"
     base = alt.Chart(curve.select("arm", "budget", "expected", "low", "high", "normal")).encode(
@@ -91,9 +97,10 @@ def curve_chart(curve: pl.DataFrame) -> Figure:
         curve, layers, title, "Solid: exact, with its 95% band. Dashed: the normal model."
     )
 
-# %% ../../nbs/analysis/15_plots.ipynb #853df2d5
+# %% ../../nbs/analysis/15_plots.ipynb #71c7e368
 def sweep_chart(options: pl.DataFrame) -> Figure:
     """The `options` of a recommendation."""
+    _expect(options, "probability", "pt.recommend(...).options")
     chances = [percent(p) if len(options) > 1 else "" for p in options["probability"]]
     data = options.select(
         "arm", "estimate", "low", "high", "extrapolated", chance=pl.Series(chances)
@@ -116,12 +123,13 @@ def sweep_chart(options: pl.DataFrame) -> Figure:
         point.mark_text(dy=-15).encode(text="chance:N", color=alt.value("#222222")),
     ]
     title = f"team sizes at {options['budget'][0]:,g} {options['unit'][0].replace('_', '-')}"
-    key = "95% intervals, and the chance of being the best. Hollow: extrapolated beyond the pilot."
+    key = "95% intervals, and the chance of being the best. Hollow: extrapolated."
     return _figure(options, layers, title, key, 52 * len(options))
 
-# %% ../../nbs/analysis/15_plots.ipynb #573a50f3
+# %% ../../nbs/analysis/15_plots.ipynb #8f58020f
 def marginal_chart(gains: pl.DataFrame) -> Figure:
     """The result of `marginal_gain`."""
+    _expect(gains, "gain", "the result of marginal_gain")
     least = gains.select(pl.col("gain").max()).item() * 1e-4
     data = gains.filter(pl.col("gain") > least).select(
         "arm", "budget", "gain", "high", pl.col("low").clip(least)

@@ -134,7 +134,7 @@ def _floored(teams: pl.DataFrame, sign: int, notes: list[str]) -> pl.DataFrame:
         notes.append("Some valid scores are worse than the floor, so those teams outrank them.")
     return teams.with_columns(pl.col("score").fill_null(floor))
 
-# %% ../../nbs/analysis/04_pools.ipynb #66cb4d99
+# %% ../../nbs/analysis/04_pools.ipynb #0cfb1f06
 def _arm(labels: dict[str, Any], varying: list[str]) -> str:
     shape = "solo" if labels["team_size"] == 1 else f"teams of {labels['team_size']}"
     return ", ".join([shape, *(str(labels[name]) for name in varying if labels[name])])
@@ -147,8 +147,11 @@ def _task_pools(given: pl.DataFrame, notes: list[str], seed: int) -> Iterator[Po
     sign = 1 if given["direction"][0] == "max" else -1
     teams = _floored(_counted(given, names, notes), sign, notes)
     task_scores = sign * teams["score"].to_numpy()
-    varying = [name for name in names[:-1] if teams[name].n_unique() > 1]
+    varying = [name for name in names[:-1] if given[name].n_unique() > 1]
     offered = {tuple(key): count for *key, count in given.group_by(names).len().iter_rows()}
+    for key in sorted(offered.keys() - set(teams.select(names).iter_rows()), key=str):
+        lost = _arm(dict(zip(names, key, strict=True)), varying)
+        notes.append(f"Nothing is left of {lost}, so that shape is untested.")
     for key, group in teams.sort(names).partition_by(names, as_dict=True).items():
         labels, group = dict(zip(names, key, strict=True)), group.sort(sign * pl.col("score"))
         left_out = offered[key] - len(group)

@@ -5,9 +5,12 @@
 # %% auto #0
 __all__ = ['KNOWN', 'Source', 'read_scores']
 
-# %% ../../nbs/analysis/14_scores.ipynb #891a6195
+# %% ../../nbs/analysis/14_scores.ipynb #feb0e441
+import re
 import warnings
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal
 
@@ -21,7 +24,7 @@ from ..run_folder import RunFolder
 from ..runs import Run
 from ..verdicts import Direction
 
-# %% ../../nbs/analysis/14_scores.ipynb #43e3de73
+# %% ../../nbs/analysis/14_scores.ipynb #05d10496
 _WHOLE = ("team_size", "tokens", "input_tokens", "output_tokens", "steps")
 _REAL = ("score", "holdout_score", "floor", "cost", "seconds", "wait_seconds")
 _CHOICES = {"direction": ("max", "min"), "status": STATUSES}
@@ -55,13 +58,19 @@ def _places(sheet: Sheet, columns: Mapping[str, str | None]) -> dict[str, int]:
             raise SetupError(f"{sheet.path} has two columns for `{name}`. Rename one of them.")
         if theirs:
             places.setdefault(name, place)
-    sizes = {"k", "size", "agents", "nagents", "numagents", "teamsizes", "groupsize"} & set(keys)
+    if "score" not in places:
+        raise SetupError(f'{sheet.path}: no column is left for the score. Name it as "score" too.')
+    sizes = [
+        name
+        for name in sheet.header
+        if re.search(r"(team|group|^)size|agents|members|^k$", key(name))
+    ]
     if sizes and "team_size" not in {*places, *columns}:
-        note = f'If "{min(sizes)}" is the team size, pass columns={{"team_size": "{min(sizes)}"}}.'
+        note = f'If "{sizes[0]}" is the team size, pass columns={{"team_size": "{sizes[0]}"}}.'
         warnings.warn(f"{sheet.path} is read as solo runs. {note}", DataNote, stacklevel=4)
     return places
 
-# %% ../../nbs/analysis/14_scores.ipynb #516f890e
+# %% ../../nbs/analysis/14_scores.ipynb #22e7c50d
 def _value(name: str, cell: str, mark: str) -> Any:
     if not (text := tidy(cell)):
         return None
@@ -83,9 +92,6 @@ def _rows(sheet: Sheet, options: _Options) -> Iterator[dict[str, Any]]:
     numeric = [place for name, place in places.items() if name in _WHOLE + _REAL]
     mark, spellings = options.decimal or decimal_mark(sheet, numeric), dict[tuple[str, str], str]()
     for at, cells in sheet.rows.items():
-        first = key(next((cell for cell in cells if cell.strip()), ""))
-        if first in ("total", "totals", "grandtotal", "sum", "mean", "average", "median"):
-            raise sheet.error(at, "this is a summary and not a team. Delete the row.")
         row: dict[str, Any] = {}
         for name, place in places.items():
             try:
@@ -110,10 +116,40 @@ def _rows(sheet: Sheet, options: _Options) -> Iterator[dict[str, Any]]:
         yield row
 
 
+_SUMMARY = re.compile(
+    r"(grand|sub)?(total|sum|mean|average|avg|median|std|stdev|sd)s?(score|\d+[a-z]*)?"
+)
+
+
+def _check_rows(sheet: Sheet, options: _Options) -> None:
+    """Refuse the rows that are not teams, and point out the teams that may have no row."""
+    cells = Counter(
+        cell for row in sheet.rows.values() for cell in row if cell.strip()[:1].isalpha()
+    )
+    # A word such as "median" on many rows is a name.
+    marks = {
+        c
+        for c, count in cells.items()
+        if _SUMMARY.fullmatch(key(c)) and (count < 3 or "total" in key(c))
+    }
+    for at, row in sheet.rows.items() if marks else ():
+        if found := marks.intersection(row):
+            raise sheet.error(at, f"{min(found)!r} marks a summary and not a team. Delete the row.")
+    gaps = (at + 1 for at, following in pairwise(sheet.rows) if following > at + 1)
+    if sheet.mark is None and len(sheet.header) == 1 and (gap := next(gaps, None)):
+        doubt = sheet.error(
+            gap, 'a blank line is not read as a team. For an empty score, write "".'
+        )
+        if options.floor is not None:
+            raise doubt
+        warnings.warn(str(doubt), DataNote, stacklevel=5)
+
+
 def _read_table(path: Path, options: _Options) -> pl.DataFrame:
     sheet = read_sheet(path, options.columns.get("score") or "score")
     if not sheet.rows:
         raise SetupError(f"{path} has no rows of scores.")
+    _check_rows(sheet, options)
     rows = list(_rows(sheet, options))
     schema = {name: int if name in _WHOLE else float if name in _REAL else str for name in rows[0]}
     frame = pl.DataFrame(rows, schema=schema)

@@ -46,7 +46,7 @@ def key(name: str) -> str:
     """A column's name without its case, spaces and punctuation."""
     return re.sub(r"[\W_]+", "", tidy(name).casefold())
 
-# %% ../../nbs/analysis/13_sheets.ipynb #e7dad012
+# %% ../../nbs/analysis/13_sheets.ipynb #8e5443fa
 def _cells(line: str, separator: str) -> list[str]:
     return next(csv.reader([line[:100_000]], delimiter=separator, skipinitialspace=True), [])
 
@@ -77,11 +77,13 @@ def _delimited(path: Path, lines: list[str], score: str) -> Sheet:
         {},
         "." if separator == "," else "," if separator == ";" and len(header) > 1 else None,
     )
-    place = list(map(key, header)).index(key(score))
+    place, width = list(map(key, header)).index(key(score)), len(header)
     for number, line in enumerate(lines[:start], start=1):
         cells = _cells(line, separator)
-        if len(cells) == len(header) and re.fullmatch(r"[-+]?[\d.,]+", cells[place].strip()):
-            raise sheet.error(number, "this looks like data, but stands above the header.")
+        if key(score) in (names := list(map(key, cells))):  # a title, or another table's header
+            place, width = names.index(key(score)), len(cells)
+        elif len(cells) == width and re.fullmatch(r"[-+]?[\d.,]+", cells[place].strip()):
+            raise sheet.error(number, f"this looks like data, but the header is row {start + 1}.")
     reader = csv.reader(lines[start + 1 :], delimiter=separator, skipinitialspace=True, strict=True)
     number = start + 2
     try:
@@ -91,7 +93,7 @@ def _delimited(path: Path, lines: list[str], score: str) -> Sheet:
                     f"it has more cells than the header. Quote any value that holds {separator!r}."
                 )
                 raise sheet.error(number, why)
-            if any(cell.strip() for cell in cells):
+            if any(cell.strip() for cell in cells) or (cells == [""] and '"' in lines[number - 1]):
                 sheet.rows[number] = cells + [""] * (len(header) - len(cells))
             number = start + 2 + reader.line_num
     except csv.Error as error:

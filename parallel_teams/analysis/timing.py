@@ -62,7 +62,7 @@ def as_of(teams: pl.DataFrame, minutes: float) -> pl.DataFrame:
         limits=pl.col("limits") + f", as of minute {minutes:g}",
     )
 
-# %% ../../nbs/analysis/03_timing.ipynb #79ec3f58
+# %% ../../nbs/analysis/03_timing.ipynb #3062eced
 def at_common_time(teams: pl.DataFrame, arm: list[str]) -> tuple[pl.DataFrame, str | None]:
     """One task's teams with equal time for each `arm`, and a sentence that says what was done."""
     unfinished = pl.col("status").is_in(UNFINISHED)
@@ -74,11 +74,14 @@ def at_common_time(teams: pl.DataFrame, arm: list[str]) -> tuple[pl.DataFrame, s
         if finished.n_unique(arm) == teams.n_unique(arm):
             return finished, f"{note} and have no history, so they are left out."
         return teams, f"{note} and have no history, so the arms may not have had equal time."
-    reach = teams.select(pl.col("seconds").max().over(arm).min()).item()
+    reaches = teams.select(pl.col("seconds").max().over(arm)).to_series().to_numpy()
+    reach = reaches[reaches >= reaches.max() / 20].min()
     kept = teams.filter(~unfinished | (pl.col("seconds") >= reach / 2))
     if (seconds := kept.filter(unfinished).select(pl.col("seconds").min()).item()) is None:
         return kept, f"{note}, and are left out."
     note += f", so all arms are compared as of their last common time, {seconds:,.1f} s."
+    if len(kept.filter(~unfinished)):
+        note += " To use the finished teams in full, filter the frame to them."
     if young := len(teams) - len(kept):
         note += f" Left out for having had too little time: {young}."
     return wind_back(kept, seconds).with_columns(as_of=pl.lit(seconds, pl.Float64)), note

@@ -31,7 +31,7 @@ def stops(prices: list[float]) -> list[float]:
         {*prices, *(value for value in rounds if min(prices) <= value <= 100 * max(prices))}
     )
 
-# %% ../../nbs/widgets/06_explorer.ipynb #81a5817b
+# %% ../../nbs/widgets/06_explorer.ipynb #3250b7d7
 class Explorer:
     def __init__(self, shelf: Shelf, painter: Painter) -> None:
         self._shelf, self._read, self._teams = shelf, object(), pl.DataFrame()
@@ -54,7 +54,7 @@ class Explorer:
             w.HTML() for _ in range(5)
         )
         charts = row(
-            column(self.curves, basis="480px"), column(self.sweep, self.scores, basis="420px")
+            column(self.curves, basis="420px"), column(self.sweep, self.scores, basis="380px")
         )
         choices = row(self.runs, w.VBox([self.file, self.unit, self.holdout]))
         self.widget = w.VBox([choices, self.budget, self.problem, self.advice, charts])
@@ -85,11 +85,11 @@ class Explorer:
         with errors_in(self.problem), warnings.catch_warnings(action="ignore", category=DataNote):
             self._load()
             budget, unit = self.budget.value, self.unit.value
-            scores = svg(plots.distribution_chart(self._teams), width=380)
+            scores = svg(plots.distribution_chart(self._teams), width=340)
             result = recommend(self._teams, budget, unit=unit)
             advice, sweep = (
                 styled("note", Markup(result._repr_html_())),
-                svg(plots.sweep_chart(result.options), width=380),
+                svg(plots.sweep_chart(result.options), width=340),
             )
             chart = plots.curve_chart(
                 selection_curve(self._teams, unit=unit, holdout=self.holdout.value, up_to=budget)
@@ -97,7 +97,7 @@ class Explorer:
             chart.layer.append(
                 alt.Chart(pl.DataFrame({"budget": [budget]})).mark_rule().encode(x="budget:Q")
             )
-            curves = svg(chart, width=420)
+            curves = svg(chart, width=340)
         self.advice.value, self.curves.value, self.sweep.value, self.scores.value = (
             advice,
             curves,

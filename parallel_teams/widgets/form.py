@@ -46,7 +46,7 @@ def _field(kind: Any, label: str, narrow: bool = False, **options: Any) -> Any:
 def _count(label: str, value: int, least: int = 1) -> Any:
     return _field(w.BoundedIntText, label, True, value=value, min=least, max=100_000)
 
-# %% ../../nbs/widgets/03_form.ipynb #85f6f38b
+# %% ../../nbs/widgets/03_form.ipynb #d3553ada
 class Form:
     def __init__(self, shelf: Shelf, painter: Painter, started: Callable[[Path], None]) -> None:
         self._shelf, self._painter, self._started = shelf, painter, started
@@ -70,7 +70,7 @@ class Form:
         self.compare = w.Button(description="Compare three shapes", button_style="primary")
         self.start = w.Button(description="Start this shape")
         self.compare.layout.width = self.start.layout.width = "170px"
-        self.code_for = w.ToggleButtons(options=["Comparison", "This shape"])
+        self.code_for = w.ToggleButtons(options=["Comparison", "This shape"], description="As code")
 
         self.compare.on_click(lambda _: self._click(comparing=True))
         self.start.on_click(lambda _: self._click(comparing=False))
@@ -129,10 +129,9 @@ class Form:
             comparison = resolve(self.order(comparing=True)[1])
             sizes = ", ".join(str(arm.team_size) for arm in comparison.arms)
             agents = sum(arm.teams * arm.team_size for arm in comparison.arms)
-            times = f"{self.repeats.value} times each" if self.repeats.value > 1 else "once each"
-            lines.append(
-                f"A comparison spends B on team sizes {sizes}, {times}: {agents:,} agents."
-            )
+            times = f"{self.repeats.value} times" if self.repeats.value > 1 else "once"
+            lines.append(f"A comparison spends B {times} on each of the team sizes {sizes}.")
+            lines[-1] += f" That is {agents:,} agents."
             lines[-1] += "" if (other := cost_ceiling(comparison)[1]) == ceiling else f" {other}"
         title = f"B = {n} \N{MULTIPLICATION SIGN} {k} = {n * k:,} agents"
         return styled(

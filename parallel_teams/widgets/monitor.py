@@ -77,7 +77,7 @@ def agent_states(teams: pl.DataFrame, agents: pl.DataFrame, first_team: int) -> 
         agents = agents.sort(pl.col("team") != first_team, maintain_order=True)
     return _lines(agents.select("team", "agent", "state", "score", "steps", "tokens", "cost"))
 
-# %% ../../nbs/widgets/05_monitor.ipynb #ddedcc82
+# %% ../../nbs/widgets/05_monitor.ipynb #fdb94752
 def _answer(teams: pl.DataFrame) -> Markup:
     if teams["team_size"].n_unique() > 1:
         with suppress(SetupError):  # every team failed, which is said elsewhere
@@ -90,7 +90,9 @@ class Monitor:
     def __init__(self, shelf: Shelf, painter: Painter, explore: Callable[[Path], None]) -> None:
         self._shelf, self._drawn, self.reader = shelf, object(), Reader(painter)
         self.run = w.Dropdown(description="Run", style={"description_width": "30px"})
-        self.other = w.Text(placeholder="or the path of a run folder", continuous_update=False)
+        self.other = w.Text(
+            placeholder="or a run folder's path", continuous_update=False, layout={"width": "200px"}
+        )
         self.stop = w.Button(description="Stop", button_style="danger")
         self.explore = w.Button(description="Explore this run")
         self.problem, self.head, self.notes, self.chart, self.board, self.agents = (
@@ -146,16 +148,15 @@ class Monitor:
         elif live or state != self._drawn:
             if folder != self.reader.folder:
                 self.reader.open(folder)
-            self._draw(folder, str(status), live)
-            self.reader.refresh()
+            self.draw(folder, str(status), live)
         self._drawn = state
 
-    def _draw(self, folder: RunFolder, status: str, live: bool) -> None:
+    def draw(self, folder: RunFolder, status: str, live: bool) -> None:
         teams, limits = frames.teams(folder), folder.manifest().limits
         self.stop.disabled = stopping = live and folder.asked_to_stop()
         title = f"{teams['task'][0]}: {'stopping' if stopping else status}"
         self.head.value = card(title, [summary(teams)], *_meters(teams, limits))
-        self.chart.value = svg(progress_chart(teams, points=1000).properties(height=240), width=420)
+        self.chart.value = svg(progress_chart(teams, points=1000).properties(height=260), width=400)
         if self.tables.selected_index == 0:
             self.board.value = leaderboard(teams)
         else:
@@ -164,3 +165,4 @@ class Monitor:
             [] if live else [*(styled("error", text) for text in troubles(folder)), _answer(teams)]
         )
         self.notes.value = join(notes)
+        self.reader.refresh()

@@ -22,14 +22,15 @@ from ..errors import SetupError
 from ..markup import join, show
 from ..theme import Figure
 
-# %% ../../nbs/widgets/01_parts.ipynb #ac4f8a72
+# %% ../../nbs/widgets/01_parts.ipynb #7aca3113
 STYLE = """<style>
 .pt-lab { max-width: 1100px }
 .pt-lab .widget-html-content { line-height: 1.45; min-width: 0; overflow-wrap: anywhere }
 .pt-lab .widget-html { color: var(--jp-ui-font-color1); flex-shrink: 0 }
 .pt-lab pre { font: 12px/1.4 var(--jp-code-font-family); color: inherit }
-.pt-lab table { border-collapse: collapse; font-variant-numeric: tabular-nums; width: 100% }
-.pt-lab th, .pt-lab td { padding: 1px 8px; text-align: right; white-space: nowrap;
+.pt-lab table { border-collapse: collapse; font-variant-numeric: tabular-nums; width: 100%;
+    font-size: 12px }
+.pt-lab th, .pt-lab td { padding: 1px 5px; text-align: right; white-space: nowrap;
     border-bottom: 1px solid var(--jp-border-color2) }
 .pt-lab th { position: sticky; top: 0; background: var(--jp-layout-color1) }
 .pt-lab ul { margin: 4px 0; padding-left: 20px }
@@ -38,11 +39,13 @@ STYLE = """<style>
 .pt-lab svg.marks { max-width: 100%; height: auto }
 .pt-lab svg.marks > rect { fill: none }
 .pt-lab svg.marks text { fill: var(--jp-ui-font-color1) }
-.pt-lab svg.marks .role-axis-grid line { stroke: var(--jp-border-color3) }
+.pt-lab svg.marks .role-axis-grid line { stroke: #8883 }
 .pt-lab svg.marks [stroke="black"] { stroke: var(--jp-ui-font-color1) }
 .pt-lab svg.marks [fill="black"] { fill: var(--jp-ui-font-color1) }
 .pt-lab svg.marks [fill="white"] { fill: var(--jp-layout-color1) }
 .pt-scroll { max-height: 230px; overflow: auto }
+.pt-lab .widget-hbox > .widget-html { align-self: center }
+.pt-lab .widget-tab-contents .widget-tab-contents { padding: 8px }
 .pt-quiet { color: var(--jp-ui-font-color2) }
 .pt-note, .pt-error { border-left: 4px solid var(--jp-brand-color1); padding: 4px 10px;
     margin: 4px 0; background: var(--jp-layout-color2) }
