@@ -3,7 +3,7 @@ BIN := .venv/bin
 MODEL ?= tiny
 STEPS ?= 3
 
-.PHONY: setup bubblewrap demo lab export lint drift notebooks test test-browser test-downloads
+.PHONY: setup bubblewrap demo lab export lint drift notebooks test test-browser test-chaos test-downloads
 
 setup: .venv/installed bubblewrap
 
@@ -54,6 +54,9 @@ test: setup lint drift notebooks
 test-browser: setup
 	@scripts/install-program chromium chromium "a browser for the lab's tests"
 	$(BIN)/pytest --quiet -m browser
+
+test-chaos: setup
+	$(BIN)/pytest --quiet -m chaos
 
 # The checks that need a network: a real local model, and installs outside the checkout.
 test-downloads: setup

@@ -4,9 +4,9 @@
 
 # %% auto #0
 __all__ = ['Invalid', 'Run', 'Task', 'Verdict', 'expected_best', 'lab', 'list_tasks', 'load', 'load_task', 'normal_max',
-           'read_scores', 'recommend', 'run', 'selection_curve', 'start', 'stop', 'verify']
+           'read_scores', 'recommend', 'resume', 'run', 'selection_curve', 'start', 'stop', 'verify']
 
-# %% ../nbs/00_index.ipynb #fd2a1955
+# %% ../nbs/00_index.ipynb #43bdbaba
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from parallel_teams.analysis.scores import read_scores
     from parallel_teams.launch import run, start
     from parallel_teams.loading import list_tasks, load_task
+    from parallel_teams.resuming import resume
     from parallel_teams.runs import Run, load, stop
     from parallel_teams.task import Task
     from parallel_teams.verdicts import Invalid, Verdict
@@ -36,6 +37,7 @@ _all_ = [
     "normal_max",
     "read_scores",
     "recommend",
+    "resume",
     "run",
     "selection_curve",
     "start",
@@ -43,7 +45,7 @@ _all_ = [
     "verify",
 ]
 
-# %% ../nbs/00_index.ipynb #867f067f
+# %% ../nbs/00_index.ipynb #0b205776
 _HOMES = {
     "analysis.advice": ["recommend"],
     "analysis.curves": ["selection_curve"],
@@ -51,6 +53,7 @@ _HOMES = {
     "analysis.scores": ["read_scores"],
     "launch": ["run", "start"],
     "loading": ["list_tasks", "load_task"],
+    "resuming": ["resume"],
     "runs": ["Run", "load", "stop"],
     "task": ["Task"],
     "verdicts": ["Invalid", "Verdict"],

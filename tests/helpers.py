@@ -3,6 +3,7 @@
 import asyncio
 import json
 import re
+import sys
 import threading
 import time
 from dataclasses import dataclass
@@ -24,6 +25,8 @@ def call(name, **arguments):
 
 @dataclass
 class Fault:
+    """An error response. Status 0 drops the connection."""
+
     status: int
     message: str
     retry_after: float | None = None
@@ -42,7 +45,9 @@ class Request:
 
 
 def completion(reply, usage):
-    """`reply` is text, one call, a list of calls, or a whole choice."""
+    """`reply` is text, a call, a list of calls, a whole choice, or None for no choice at all."""
+    if reply is None:
+        return completion("", usage) | {"choices": []}
     if isinstance(reply, str):
         reply = {"message": {"content": reply}, "finish_reason": "stop"}
     elif not isinstance(reply, dict):
@@ -61,8 +66,16 @@ class Handler(BaseHTTPRequestHandler):
         server = self.server
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         request = Request(body, self.headers)
-        (server.probes if request.agent is None else server.requests).append(request)
-        reply = (server.probe if request.agent is None else server.script)(request)
+        log, script = server.requests, server.script
+        if request.agent is None:
+            summary = "Your context is full" in request.last
+            log, script = (
+                (server.summaries, server.summary) if summary else (server.probes, server.probe)
+            )
+        log.append(request)
+        reply = script(request)
+        if isinstance(reply, Fault) and not reply.status:
+            return
         kind = "application/json"
         if isinstance(reply, Fault):
             self.send_response(reply.status)
@@ -91,7 +104,8 @@ class ScriptedServer(ThreadingHTTPServer):
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
-        self.requests, self.probes = [], []
+        self.requests, self.probes, self.summaries = [], [], []
+        self.summary = lambda request: "Large numbers do well."
         self.script = lambda request: call("submit", answer="1")
         self.probe = lambda request: call("bash", command="true")
         self.usage = {"prompt_tokens": 100, "completion_tokens": 20, "total_tokens": 120}
@@ -99,6 +113,10 @@ class ScriptedServer(ThreadingHTTPServer):
             "model": "hosted_vllm/scripted",
             "api_base": f"http://127.0.0.1:{self.server_port}/v1",
         }
+
+    def handle_error(self, *_):
+        if not isinstance(sys.exception(), ConnectionError):  # a killed run hangs up
+            super().handle_error(*_)
 
     def __enter__(self):
         threading.Thread(target=self.serve_forever, args=[0.02], daemon=True).start()

@@ -1,12 +1,16 @@
 """The agent loop against a scripted server, through litellm: replies, faults, limits and cost."""
 
+import asyncio
 import json
 import threading
 import time
-from itertools import pairwise
+from email.utils import formatdate
+from functools import partial
+from itertools import cycle, pairwise
 from pathlib import Path
 
 import pytest
+import tenacity
 from helpers import Fault, call, count_task, hill_task, processes_with, results, unique_seconds
 
 from parallel_teams.frames import run_seconds
@@ -198,42 +202,55 @@ def test_passing_faults_are_retried_as_the_server_asks(server, task):
     assert run.status == "finished"
 
 
-def test_a_permanent_fault_fails_that_team_alone(server, task, monkeypatch):
-    monkeypatch.setenv("LAB_KEY", "sk-lab-4417290")
-    refusal = Fault(401, "bad key sk-lab-4417290")
-    server.script = lambda r: refusal if r.agent == 1 else call("submit", answer="1")
-    run = server.run(
-        task, arms=[{"team_size": 1}, {"team_size": 2}], max_steps=3, api_key_env="LAB_KEY"
-    )
-    assert run.teams["status"].to_list() == ["finished", "failed"]
-    with pytest.warns(UserWarning, match=r"1 of 2 teams failed.*bad key \[key\]"):
-        run.wait(progress=False)
+def test_an_agent_that_only_fails_is_retired_and_billed(server, task):
+    replies = ["", {"message": {"content": None}, "finish_reason": "length"}, ("bash", "{"), None]
+    server.script = lambda r: call("submit", answer="1") if r.agent else replies[r.step % 4]
+    run = server.run(task, team_size=2, max_steps=30, price=(1e4, 0))
+    expected = [(10, 10, "retired"), (30, 30, "max_steps")]
+    assert run.agents.select("steps", "cost", "stop_reason").rows() == expected
+    assert len(server.requests) == 40
+    with pytest.warns(UserWarning, match="1 agents were retired"):
+        assert run.wait(progress=False).status == "finished"
 
 
-@pytest.mark.parametrize(
-    "fault",
-    [
-        Fault(400, "request (6021 tokens) exceeds the available context size (4096 tokens)"),
-        Fault(400, "The prompt is longer than the maximum model length of 4096"),
-        Fault(400, "max_tokens must be at least 1, got -12"),
-        Fault(500, "Context size has been exceeded."),
-    ],
-)
-def test_an_overflow_drops_old_steps_and_keeps_the_task_and_the_best(server, task, fault):
-    server.script = lambda request: fault if request.step > 3 else call("submit", answer="8")
-    run = server.run(task, max_steps=5)
-    assert (run.status, len(run.steps)) == ("finished", 5)
-    last = server.requests[-1]
-    assert "Give a large number" in last.text
-    assert "Your best score is 8" in last.text
-
-
-def test_a_known_window_is_kept_to_without_an_error(server, task):
+def test_retry_after_holds_back_every_agent_and_may_be_a_date(server, task):
     def script(request):
-        server.usage = {"prompt_tokens": len(request.text) // 3, "completion_tokens": 9}
-        return call("bash", command="seq 100000")
+        if request is server.requests[0]:
+            return Fault(429, "slow down", retry_after=formatdate(time.time() + 3, usegmt=True))
+        return call("submit", answer="1")
 
     server.script = script
-    server.run(task, max_steps=8, context=4096)
-    assert max(len(r.text) // 3 + r.body["max_tokens"] for r in server.requests) <= 4096
-    assert all("100000\\n" in r.text for r in server.requests[1:])
+    server.run(task, team_size=3, concurrency=1, max_steps=1)
+    assert server.requests[1].time - server.requests[0].time > 1.9
+
+
+def test_a_ten_minute_outage_kills_no_agent(server, task, monkeypatch):
+    real_sleep, skipped = asyncio.sleep, []
+
+    async def sleep(seconds):
+        skipped.append(seconds)
+        await real_sleep(0)
+
+    # Only the backoff is skipped, and every clock is told that it passed.
+    monotonic = time.monotonic
+    monkeypatch.setattr(time, "monotonic", lambda: monotonic() + sum(skipped))
+    monkeypatch.setattr(tenacity, "AsyncRetrying", partial(tenacity.AsyncRetrying, sleep=sleep))
+    faults = cycle(
+        [Fault(503, "down"), Fault(0, "dropped"), Fault(429, "busy"), Fault(408, "late")]
+    )
+    server.script = lambda request: (
+        next(faults) if sum(skipped) < 600 else call("submit", answer="1")
+    )
+    run = server.run(task, max_steps=2)
+    assert (run.status, len(run.steps)) == ("finished", 2)
+    assert run.teams["wait_seconds"][0] >= 600
+
+
+def test_a_slow_call_times_out_and_keeps_its_reservation(server, task):
+    def script(request):
+        time.sleep(2 * (request is server.requests[0]))
+        return call("submit", answer="1")
+
+    server.script = script
+    run = server.run(task, max_steps=1, timeout=1, price=(0, 1000), max_tokens=100)
+    assert run.teams.select("cost", "unsettled_cost").row(0) == pytest.approx((0.02, 0.1))

@@ -154,4 +154,4 @@ def test_a_verifiers_traceback_is_for_the_researcher_only(server, task):
     assert (run.best, run.teams["score"][0], run.status) == (None, None, "finished")
     with pytest.warns(UserWarning, match=r"(?s)verifier itself broke.*731942"):
         run.wait(progress=False)
-    assert run.chart().to_dict()["mark"]["type"] == "line"
+    assert run.chart().to_dict()["layer"][0]["mark"]["type"] == "line"

@@ -168,9 +168,8 @@ def test_a_folder_that_cannot_be_read_says_why(old_run, text, message):
 
 
 def test_a_huge_run_still_fits_in_a_chart():
-    rows = pl.int_range(100_000, eager=True)
-    submissions = pl.DataFrame({"team": rows % 100, "seconds": rows / 1, "score": rows / 1})
-    teams = submissions.group_by("team").max().with_columns(team_size=1, direction=pl.lit("max"))
-    points = best_over_time(teams, submissions)
+    history = json.dumps({"scores": [[n, n] for n in range(1000)], "tokens": []})
+    teams = pl.DataFrame({"team": range(100), "team_size": 1, "seconds": 1e3, "score": 999.0})
+    points = best_over_time(teams.with_columns(history=pl.lit(history)))
     assert MAX_ROWS / 2 < len(points) <= MAX_ROWS
     assert set(teams["score"]) <= set(points["score"])

@@ -5,12 +5,13 @@
 # %% auto #0
 __all__ = ['Point', 'RANDOM_STARTS', 'neighbour', 'Searcher', 'work', 'check', 'serve']
 
-# %% ../../nbs/harnesses/search.ipynb #1e051a1b
+# %% ../../nbs/harnesses/search.ipynb #149d7163
 import asyncio
 import json
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -33,49 +34,67 @@ def neighbour(point: Point, rng: np.random.Generator) -> Point:
     scale = 10 ** rng.uniform(-2.5, -0.3)
     return np.clip(point + moved * rng.normal(0, scale, point.size), 0, 1)
 
-# %% ../../nbs/harnesses/search.ipynb #1603e581
+# %% ../../nbs/harnesses/search.ipynb #7f093364
 class Searcher:
     def __init__(self, agent: Agent, seed: int, copy_probability: float) -> None:
         self.agent, self.task, self.copy_probability = agent, agent.team.task, copy_probability
-        # Two streams, so that looking at the forum does not change the moves that are drawn.
-        self.moves, self.whims = np.random.default_rng(
-            [seed, agent.team.number, agent.number]
-        ).spawn(2)
+        self.seed = [seed, agent.team.number, agent.number]
         self.low, self.high = np.array(list(self.task.space.values())).T
         self.point: Point = np.zeros(len(self.low))
         self.score: float | None = None
         self.news: str | None = None
-        self.last_seen = 0
+        self.last_seen, self.choice = 0, 0
         self.calls: list[tuple[str, str, str]] = []
+        self._recall()
 
-    async def _call(self, name: str, **values: object) -> str:
+    def _recall(self) -> None:
+        query = "SELECT message FROM messages WHERE agent = ? ORDER BY rowid"
+        messages = (
+            json.loads(row[0]) for row in self.agent.team.store.rows(query, [self.agent.number])
+        )
+        for asked in messages:
+            for function in (call["function"] for call in asked["tool_calls"]):
+                result = next(messages)["content"]
+                self._learn(function["name"], json.loads(function["arguments"]), result)
+
+    def _move_to(self, answer: str, score: float | None) -> None:
+        values = np.array([json.loads(answer)[name] for name in self.task.space])
+        self.point, self.score = (values - self.low) / (self.high - self.low), score
+
+    def _learn(self, name: str, values: dict[str, Any], result: str) -> None:
+        lines = (json.loads(line) for line in result.split("\n") if line.startswith("{"))
+        if name == "list_posts":
+            self.choice, best = 0, self.score
+            for title in lines:
+                self.last_seen = title["id"]
+                if beats(title["author_score"], best, self.task.direction):
+                    self.choice, best = title["id"], title["author_score"]
+        elif name == "read_post":
+            self._move_to(result.partition("\n")[2], next(lines)["author_score"])
+        elif name == "submit":
+            score = next(lines, {"score": None}).get("score")
+            self.news = values["answer"] if beats(score, self.score, self.task.direction) else None
+            if self.news or score == self.score:  # drifting is the only way across a plateau
+                self._move_to(values["answer"], score)
+
+    async def _call(self, name: str, **values: object) -> None:
         result = await self.agent.call(name, arguments := json.dumps(values))
         self.calls.append((name, arguments, result))
-        return result
+        self._learn(name, values, result)
 
     async def look(self) -> None:
-        if "list_posts" not in self.agent.tools or self.whims.random() >= self.copy_probability:
-            return
-        listing, chosen = await self._call("list_posts", after=self.last_seen), None
-        for title in (json.loads(line) for line in listing.splitlines() if line.startswith("{")):
-            self.last_seen = title["id"]
-            if beats(title["author_score"], self.score, self.task.direction):
-                chosen, self.score = title["id"], title["author_score"]
-        if chosen:
-            answer = json.loads((await self._call("read_post", id=chosen)).partition("\n")[2])
-            values = np.array([answer[name] for name in self.task.space])
-            self.point = (values - self.low) / (self.high - self.low)
+        self.rng = np.random.default_rng([*self.seed, self.agent.step])
+        if self.rng.random() < self.copy_probability and "list_posts" in self.agent.tools:
+            await self._call("list_posts", after=self.last_seen)
+            if self.choice:
+                await self._call("read_post", id=self.choice)
 
     async def attempt(self) -> None:
         lost = self.score is None or self.agent.step <= RANDOM_STARTS
-        point = self.moves.random(len(self.low)) if lost else neighbour(self.point, self.moves)
+        point = self.rng.random(len(self.low)) if lost else neighbour(self.point, self.rng)
         values = np.clip(self.low + point * (self.high - self.low), self.low, self.high)
-        answer = json.dumps(dict(zip(self.task.space, values.tolist(), strict=True)))
-        result = await self._call("submit", answer=answer)
-        score = json.loads(result).get("score") if result.startswith("{") else None
-        self.news = answer if beats(score, self.score, self.task.direction) else None
-        if self.news or score == self.score:  # drifting is the only way across a plateau
-            self.point, self.score = point, score
+        answer = dict(zip(self.task.space, values.tolist(), strict=True))
+        await self._call("submit", answer=json.dumps(answer))
 
     async def tell(self) -> None:
         if self.news and "post" in self.agent.tools:
@@ -92,21 +111,22 @@ class Searcher:
         self.agent.record([asked, *results], Usage(), [name for name, *_ in self.calls])
         self.calls = []
 
-# %% ../../nbs/harnesses/search.ipynb #4e53ff73
+# %% ../../nbs/harnesses/search.ipynb #3ec96782
 async def work(agents: Sequence[Agent], seed: int, copy_probability: float) -> None:
     searchers = [Searcher(agent, seed, copy_probability) for agent in agents]
     while searchers := [searcher for searcher in searchers if searcher.agent.begin_step()]:
-        try:
-            for searcher in searchers:
-                await searcher.look()
-            async with asyncio.TaskGroup() as group:
+        with agents[0].team.store.batch():
+            try:
                 for searcher in searchers:
-                    group.create_task(searcher.attempt())
-            for searcher in searchers:
-                await searcher.tell()
-        finally:
-            for searcher in searchers:
-                searcher.record()
+                    await searcher.look()
+                async with asyncio.TaskGroup() as group:
+                    for searcher in searchers:
+                        group.create_task(searcher.attempt())
+                for searcher in searchers:
+                    await searcher.tell()
+            finally:
+                for searcher in searchers:
+                    searcher.record()
 
 
 def check(task: Task, settings: Settings) -> None:

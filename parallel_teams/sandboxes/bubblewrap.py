@@ -5,8 +5,10 @@
 # %% auto #0
 __all__ = ['WORKSPACE', 'SANDBOX', 'Bubblewrap']
 
-# %% ../../nbs/sandboxes/bubblewrap.ipynb #1071630e
+# %% ../../nbs/sandboxes/bubblewrap.ipynb #14678a48
 import itertools
+import platform
+import re
 import shutil
 import subprocess
 import sys
@@ -21,6 +23,7 @@ from .. import plugins
 from ..errors import SetupError
 from ..processes import usable_cores
 from ..sandbox import Sandbox
+from ..warden import Quota, Warden
 
 # %% ../../nbs/sandboxes/bubblewrap.ipynb #4113d28e
 WORKSPACE = Path("/workspace")
@@ -72,13 +75,13 @@ def _covers(mounts: dict[Path, Path], hidden: Sequence[Path]) -> Iterator[Path]:
             if inside.isdisjoint(secret.parents):
                 yield target / secret.relative_to(source.resolve())
 
-# %% ../../nbs/sandboxes/bubblewrap.ipynb #a000d69f
+# %% ../../nbs/sandboxes/bubblewrap.ipynb #8bbf02ce
 _NO_SANDBOX = 'To run agents with no isolation at all, pass sandbox="none".'
 
 
 class Bubblewrap(Sandbox):
     name = "bubblewrap"
-    honours = frozenset({"network", "cpus", "memory_mb"})
+    honours = frozenset({"network", "cpus", "memory_mb", "disk_mb", "processes"})
     _turns = itertools.count()
 
     def check(self) -> None:
@@ -126,12 +129,24 @@ class Bubblewrap(Sandbox):
         return [*_private(), Path(packages, "parallel_teams")]
 
     def _limiters(self) -> Iterator[str]:
+        quota = Quota.of(self.needs)
+        yield from ("prlimit", "--core=0", f"--fsize={quota.disk_mb * 2**20}")
         if self.needs.memory_mb:
-            yield from ("prlimit", f"--data={self.needs.memory_mb * 2**20}")
+            yield f"--data={self.needs.memory_mb * 2**20}"
+        if tuple(map(int, re.findall(r"\d+", platform.release())[:2])) >= (5, 14):
+            yield f"--nproc={8 * quota.processes}"  # threads count; before 5.14, so did the host's
         if self.needs.cpus:
             cores = usable_cores()
             mine = [cores[next(self._turns) % len(cores)] for _ in range(self.needs.cpus)]
             yield from ("taskset", "-c", ",".join(map(str, mine)))
+
+    def warden(self, workspace: Path) -> Warden:
+        return Warden(Quota.of(self.needs), workspace)
+
+    @cached_property
+    def _first_to_go(self) -> list[str]:
+        """If the machine runs out of memory all the same, the kernel spares the runner."""
+        return [program, "-n", "1000", "--"] if (program := shutil.which("choom")) else []
 
     def start(
         self, command: Sequence[str], workspace: Path, control: Path | None = None, **pipes: Any
@@ -148,6 +163,7 @@ class Bubblewrap(Sandbox):
         for name, value in variables.items():
             options += ["--setenv", name, value]
         arguments = [
+            *self._first_to_go,
             self._program,
             *options,
             "--remount-ro",

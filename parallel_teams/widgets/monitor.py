@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['MAX_LINES', 'leaderboard', 'agent_states', 'Monitor']
 
-# %% ../../nbs/widgets/05_monitor.ipynb #58cf2480
+# %% ../../nbs/widgets/05_monitor.ipynb #2355aa89
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -20,6 +21,7 @@ from ..charts import progress_chart
 from ..errors import SetupError
 from ..markup import card, join, table
 from ..progress import summary, used_of_limits
+from ..resuming import restart
 from ..run_folder import RunFolder
 from ..runs import troubles
 from parallel_teams.widgets.parts import (
@@ -77,7 +79,7 @@ def agent_states(teams: pl.DataFrame, agents: pl.DataFrame, first_team: int) -> 
         agents = agents.sort(pl.col("team") != first_team, maintain_order=True)
     return _lines(agents.select("team", "agent", "state", "score", "steps", "tokens", "cost"))
 
-# %% ../../nbs/widgets/05_monitor.ipynb #fdb94752
+# %% ../../nbs/widgets/05_monitor.ipynb #e9bc617f
 def _answer(teams: pl.DataFrame) -> Markup:
     if teams["team_size"].n_unique() > 1:
         with suppress(SetupError):  # every team failed, which is said elsewhere
@@ -94,6 +96,7 @@ class Monitor:
             placeholder="or a run folder's path", continuous_update=False, layout={"width": "200px"}
         )
         self.stop = w.Button(description="Stop", button_style="danger")
+        self.resume = w.Button(description="Resume")
         self.explore = w.Button(description="Explore this run")
         self.problem, self.head, self.notes, self.chart, self.board, self.agents = (
             w.HTML() for _ in range(6)
@@ -107,7 +110,7 @@ class Monitor:
         self._body = w.VBox([self.notes, top, self.reader.widget])
         self.widget = w.VBox(
             [
-                row(self.run, self.other, self.stop, self.explore),
+                row(self.run, self.other, self.stop, self.resume, self.explore),
                 self.problem,
                 self.head,
                 self._body,
@@ -118,6 +121,7 @@ class Monitor:
         painter.follow(self._open_typed, self.other)
         self.tables.observe(lambda _: painter.do(self.refresh), "selected_index")
         self.stop.on_click(lambda _: painter.do(self._stop))
+        self.resume.on_click(lambda _: threading.Thread(target=self._resume, daemon=True).start())
         self.explore.on_click(lambda _: painter.do(lambda: explore(self.run.value)))
 
     def open(self, path: Path) -> None:
@@ -135,6 +139,10 @@ class Monitor:
         RunFolder(self.run.value).ask_to_stop()
         self.refresh()
 
+    def _resume(self) -> None:
+        with errors_in(self.problem):
+            restart(self.run.value)
+
     def refresh(self) -> None:
         self._shelf.offer(self.run)
         folder = RunFolder(self.run.value) if self.run.value else None
@@ -142,6 +150,7 @@ class Monitor:
         live = status in ("queued", "running")
         for widget, shown in ((self._body, folder), (self.explore, folder), (self.stop, live)):
             visible(widget, shown)
+        visible(self.resume, status in ("stopped", "failed", "dead"))
         state = folder, status, self.tables.selected_index, self.reader.team.value
         if not folder:
             self.head.value = styled("quiet", "There are no runs yet. Start one under Launch.")
