@@ -47,7 +47,7 @@ def check_profile(profile: Profile) -> None:
                 "Start the server, or correct the address."
             ) from None
 
-# %% ../nbs/36_connection.ipynb #0cfe4717
+# %% ../nbs/36_connection.ipynb #3be20ac1
 def _key(profile: Profile) -> str | None:
     litellm = load_litellm()
     try:
@@ -78,6 +78,11 @@ async def connect(profile: Profile, resources: Resources) -> AsyncIterator[Model
         key, listing = _key(profile), None
         with suppress(Exception):  # litellm raises for a model that is not in its table
             listing = dict(load_litellm().get_model_info(profile.model, api_base=profile.api_base))
+        if not listing and profile.model.startswith("hosted_vllm/"):
+            # Or litellm would search its table in vain at every call. A price of 0 is never used.
+            entry = {"litellm_provider": "hosted_vllm", "mode": "chat"}
+            free = {"input_cost_per_token": 0, "output_cost_per_token": 0}
+            load_litellm().register_model({profile.model: entry | free})
         yield Model(profile, resources, key, listing)
 
 # %% ../nbs/36_connection.ipynb #a0162e2b

@@ -40,7 +40,20 @@ def kill_group(process: subprocess.Popen[Any]) -> None:
             os.killpg(process.pid, signal.SIGKILL)
     process.wait()
 
-# %% ../nbs/08_processes.ipynb #0623e0aa
+# %% ../nbs/08_processes.ipynb #9949b1f5
+def _below(pid: int) -> list[int]:
+    if not Path(f"/proc/self/task/{os.getpid()}/children").exists():
+        return [child.pid for child in psutil.Process(pid).children(recursive=True)]
+    # psutil reads every process on the machine, and a thousand agents would each do that.
+    found = [pid]
+    for parent in found:
+        with suppress(OSError):
+            for thread in Path(f"/proc/{parent}/task").iterdir():
+                with suppress(OSError):
+                    found += map(int, (thread / "children").read_bytes().split())
+    return found[1:]
+
+
 def kill_descendants(
     root: subprocess.Popen[Any], chosen: Callable[[psutil.Process], bool] = lambda _: True
 ) -> None:
@@ -49,8 +62,9 @@ def kill_descendants(
     while alive and root.returncode is None:
         alive = False
         with suppress(psutil.NoSuchProcess):
-            for process in psutil.Process(root.pid).children(recursive=True):
+            for pid in _below(root.pid):
                 with suppress(psutil.Error):
+                    process = psutil.Process(pid)
                     if process.status() != psutil.STATUS_ZOMBIE and chosen(process):
                         alive = True
                         process.kill()

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['TRIAL_SECONDS', 'try_verifier', 'conduct', 'main']
 
-# %% ../nbs/43_runner.ipynb #1b0dc214
+# %% ../nbs/43_runner.ipynb #8676630a
 import asyncio
 import gc
 import json
@@ -24,6 +24,7 @@ from typing import Any
 from . import frames, plugins
 from .errors import SetupError
 from .files import File
+from .model import Pool
 from .processes import cores_set_aside, usable_cores
 from .resources import Resources
 from .run_folder import RunFolder
@@ -176,7 +177,7 @@ async def conduct(
         best.write(draft).rename(folder.path / "best")
     folder.record(*outcome)
 
-# %% ../nbs/43_runner.ipynb #acd45f38
+# %% ../nbs/43_runner.ipynb #e2c3e4a8
 def main(path: str, lock: str, changes: str = "{}", ignore: str = "[]") -> None:
     folder = RunFolder(Path(path))
     os.set_inheritable(int(lock), False)
@@ -188,7 +189,9 @@ def main(path: str, lock: str, changes: str = "{}", ignore: str = "[]") -> None:
     try:
         task, settings = load_launch(folder, json.loads(ignore))
         settings = changed(settings, json.loads(changes))
-        asyncio.run(conduct(folder, task, settings, json.loads(changes)))
+        with asyncio.Runner() as runner:
+            runner.get_loop().set_default_executor(Pool(32))
+            runner.run(conduct(folder, task, settings, json.loads(changes)))
     except Exception as error:
         if not isinstance(error, SetupError):
             logging.getLogger(__name__).exception("The run failed")

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['MAX_BACKGROUND_PIPES', 'Outcome', 'Shell']
 
-# %% ../nbs/13_shell.ipynb #579849af
+# %% ../nbs/13_shell.ipynb #867bd65a
 import asyncio
+import os
 import socket
 import subprocess
 import sys
@@ -53,8 +54,9 @@ class Outcome:
     timed_out: bool = False
     notice: str = ""
 
-# %% ../nbs/13_shell.ipynb #c99ca2ae
+# %% ../nbs/13_shell.ipynb #aab0c841
 MAX_BACKGROUND_PIPES = 16
+_IN_MEMORY = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
 
 
 class Shell:
@@ -68,7 +70,9 @@ class Shell:
         self._warden, self.notice = sandbox.warden(workspace), ""
 
     def _start(self) -> subprocess.Popen[bytes]:
-        self._control = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory()))
+        self._control = Path(
+            self._cleanup.enter_context(tempfile.TemporaryDirectory(dir=_IN_MEMORY))
+        )
         self._line, theirs = socket.socketpair()
         self._cleanup.enter_context(self._line).setblocking(False)
         with theirs:

@@ -54,7 +54,7 @@ def _flood(root: str, pids: list[str], quota: Quota) -> str | None:
         return f"it used more than {quota.memory_mb} MB of memory, /tmp included"
     return None
 
-# %% ../nbs/10_warden.ipynb #afe57cb3
+# %% ../nbs/10_warden.ipynb #7f64cd2c
 INTERVAL = 0.25
 _WATCHED: set["Warden"] = set()
 
@@ -66,9 +66,12 @@ class Warden:
         self.quota, self.workspace, self.busy, self.over_on_disk = quota, workspace, False, False
         self.breach: str | None = None
         self._process: subprocess.Popen[Any] | None = None
+        self._first: int | None = None
+        self._next_idle_look = time.monotonic() + 8 * INTERVAL
         self._most_free, self._used_mb, self._next_walk = 0, 0.0, 0.0
 
     def watch(self, process: subprocess.Popen[Any]) -> None:
+        self._first = self._first if process is self._process else None
         self._process, self.busy = process, True
         self._most_free = self._most_free or shutil.disk_usage(self.workspace).free
         _WATCHED.add(self)
@@ -98,19 +101,37 @@ class Warden:
     def look(self) -> None:
         if not (process := self._process) or process.returncode is not None:
             return
-        first = Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().strip()
-        root = f"/proc/{first}/root"
-        if not (first and Path(f"{root}/proc/1/ns/pid").samefile(f"/proc/{first}/ns/pid")):
-            return  # it is still being set up, and that is the host's /proc
+        if not (first := self._first or _first_process(process.pid)):
+            return
+        self._first = first if process is self._process else None
+        idle, now = not _children(first), time.monotonic()
+        if idle and now < self._next_idle_look:
+            return
+        self._next_idle_look, root = now + 8 * INTERVAL, f"/proc/{first}/root"
         pids = [entry.name for entry in os.scandir(f"{root}/proc") if entry.name.isdigit()]
         breach = _flood(root, pids, self.quota) or self._disk_flood()
-        if breach and process is self._process:
+        if breach and process is self._process and first == _first_process(process.pid):
             self.breach = breach
-            os.kill(int(first), signal.SIGKILL)  # its process 1, so the kernel ends the rest
-        if breach or (len(pids) == 1 and not self.busy):
+            os.kill(first, signal.SIGKILL)  # the kernel then ends the rest
+        if breach or (idle and not self.busy):
             _WATCHED.discard(self)
             if self.busy and not breach:  # a command began just now
                 _WATCHED.add(self)
+
+
+def _children(pid: int) -> bytes:
+    descriptor = os.open(f"/proc/{pid}/task/{pid}/children", os.O_RDONLY)
+    try:
+        return os.read(descriptor, 32)
+    finally:
+        os.close(descriptor)
+
+
+def _first_process(bubblewrap: int) -> int | None:
+    """The sandbox's process 1, once it has a /proc of its own and no longer the host's."""
+    first = int(_children(bubblewrap) or 0)
+    ready = first and Path(f"/proc/{first}/root/proc/1/ns/pid").samefile(f"/proc/{first}/ns/pid")
+    return first if ready else None
 
 
 @cache

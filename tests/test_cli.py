@@ -32,6 +32,8 @@ def test_init_run_verify_and_report():
     assert [team["steps"] for team in state["teams"]] == [4, 4, 4, 8, 8]
     assert f"valid: {state['best']['score']:.10g}" in cli("verify", "example_task", "[a]/best")
     assert "does not exist" in cli("verify", "example_task", ".", code=1)
+    assert "35 steps" in cli("resume", "[a]", "--max-steps", "5")
+    assert "can only raise" in cli("resume", "[a]", "--max-steps", "2", code=2)
     cli("report", "[a]", "--budget", "4")
     assert "teams of 2" in Path("report.html").read_text()
     assert "groundwater" in cli("tasks")

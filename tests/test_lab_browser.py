@@ -193,6 +193,9 @@ def test_launch_watch_read_restart_attach_and_stop(page, server):
     page.locator(".pt-lab").get_by_role("button", name="Stop").click()
     expect(shown(page, "example_task: stopped")).to_be_visible()
     assert run.status == "stopped"
+    page.locator(".pt-lab").get_by_role("button", name="Resume").click()
+    steps = len(run.steps)
+    until(lambda: len(run.steps) > steps)
 
 
 def test_the_displays_show_text_as_text(page):

@@ -279,7 +279,7 @@ def test_twenty_kills_and_a_flaky_provider_lose_nothing(server):
             assert number in log or "interrupted" in ran
             if "interrupted" not in scored:
                 assert json.loads(scored)["score"] == int(number)
-                assert int(number) in scores
+                assert float(number) in scores
             if "interrupted" not in posted:
                 assert titles[json.loads(posted.split("\n")[0])["id"]] == number
     assert interrupted > 5

@@ -75,7 +75,7 @@ def _covers(mounts: dict[Path, Path], hidden: Sequence[Path]) -> Iterator[Path]:
             if inside.isdisjoint(secret.parents):
                 yield target / secret.relative_to(source.resolve())
 
-# %% ../../nbs/sandboxes/bubblewrap.ipynb #8bbf02ce
+# %% ../../nbs/sandboxes/bubblewrap.ipynb #35aa7d8e
 _NO_SANDBOX = 'To run agents with no isolation at all, pass sandbox="none".'
 
 
@@ -110,6 +110,10 @@ class Bubblewrap(Sandbox):
             "The sandbox needs Linux and bubblewrap, and `bwrap` is not on the PATH. Install it, "
             "as with `sudo apt-get install bubblewrap`. " + _NO_SANDBOX
         )
+
+    @cached_property
+    def _mount_options(self) -> list[str]:
+        return list(self._read_only())
 
     def _read_only(self) -> Iterator[str]:
         mounts = {path: path for path in [*self._system, self.python]}
@@ -155,7 +159,7 @@ class Bubblewrap(Sandbox):
         options += ["--share-net"] if self.needs.network else []
         options += ["--proc", "/proc", "--remount-ro", "/proc", "--dev", "/dev", "--tmpfs", "/tmp"]
         options += ["--bind", str(workspace), str(WORKSPACE), "--chdir", str(WORKSPACE)]
-        options += self._read_only()
+        options += self._mount_options
         variables = self.variables(home="/tmp")
         if control:
             options += ["--as-pid-1", "--ro-bind", str(control), "/run/shell"]
