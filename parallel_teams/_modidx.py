@@ -309,6 +309,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                            'parallel_teams.compaction.compact': ( 'compaction.html#compact',
                                                                                   'parallel_teams/compaction.py')},
             'parallel_teams.connection': { 'parallel_teams.connection._key': ('connection.html#_key', 'parallel_teams/connection.py'),
+                                           'parallel_teams.connection._listing': ( 'connection.html#_listing',
+                                                                                   'parallel_teams/connection.py'),
                                            'parallel_teams.connection.check_profile': ( 'connection.html#check_profile',
                                                                                         'parallel_teams/connection.py'),
                                            'parallel_teams.connection.connect': ('connection.html#connect', 'parallel_teams/connection.py'),

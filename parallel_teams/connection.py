@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = ['PROBE_SECONDS', 'check_profile', 'connect', 'cure', 'probe']
 
-# %% ../nbs/36_connection.ipynb #857194d9
+# %% ../nbs/36_connection.ipynb #e755cee4
 import asyncio
 import os
 import socket
 import sys
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from typing import Any
 from urllib.parse import urlsplit
 from urllib.request import getproxies, proxy_bypass
 
@@ -47,7 +48,7 @@ def check_profile(profile: Profile) -> None:
                 "Start the server, or correct the address."
             ) from None
 
-# %% ../nbs/36_connection.ipynb #3be20ac1
+# %% ../nbs/36_connection.ipynb #ae24f9b7
 def _key(profile: Profile) -> str | None:
     litellm = load_litellm()
     try:
@@ -68,6 +69,23 @@ def _key(profile: Profile) -> str | None:
     raise SetupError(f"{profile.model} needs a key. Export it as {' or '.join(missing)}.")
 
 
+_STAND_INS: set[str] = set()
+
+
+def _listing(name: str, api_base: str | None) -> dict[str, Any] | None:
+    litellm = load_litellm()
+    if name not in _STAND_INS:
+        with suppress(Exception):  # litellm raises for a model that is not in its table
+            return dict(litellm.get_model_info(name, api_base=api_base))
+    if name.startswith("hosted_vllm/"):
+        # Without a price, litellm spends a fifth of each call looking for one. We never read this.
+        _STAND_INS.add(name)
+        prices = ("input_cost_per_token", "output_cost_per_token", "cache_read_input_token_cost")
+        entry = {"litellm_provider": "hosted_vllm", "mode": "chat"} | dict.fromkeys(prices, 1e-12)
+        litellm.register_model({name: entry})
+    return None
+
+
 @asynccontextmanager
 async def connect(profile: Profile, resources: Resources) -> AsyncIterator[Model]:
     """The profile's model, with a server behind it if it is a local one."""
@@ -75,15 +93,8 @@ async def connect(profile: Profile, resources: Resources) -> AsyncIterator[Model
         async with serve_local(profile) as (served, local_key):
             yield Model(served, resources, local_key)
     else:
-        key, listing = _key(profile), None
-        with suppress(Exception):  # litellm raises for a model that is not in its table
-            listing = dict(load_litellm().get_model_info(profile.model, api_base=profile.api_base))
-        if not listing and profile.model.startswith("hosted_vllm/"):
-            # Or litellm would search its table in vain at every call. A price of 0 is never used.
-            entry = {"litellm_provider": "hosted_vllm", "mode": "chat"}
-            free = {"input_cost_per_token": 0, "output_cost_per_token": 0}
-            load_litellm().register_model({profile.model: entry | free})
-        yield Model(profile, resources, key, listing)
+        key = _key(profile)
+        yield Model(profile, resources, key, _listing(profile.model, profile.api_base))
 
 # %% ../nbs/36_connection.ipynb #a0162e2b
 PROBE_SECONDS = 120
