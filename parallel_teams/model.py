@@ -25,7 +25,7 @@ from .keys import secrets_in_use, with_variables
 from .resources import Resources
 from .settings import Profile
 
-# %% ../nbs/28_model.ipynb #6058aa87
+# %% ../nbs/28_model.ipynb #ebb32433
 @cache
 def load_litellm() -> Any:
     os.environ.setdefault("LITELLM_OFFLINE_MODE", "true")
@@ -38,6 +38,11 @@ def load_litellm() -> Any:
 
 async def _complete(**request: Any) -> Any:
     litellm = load_litellm()
+    # litellm prepares a log entry for each call, even when nothing is there to take it. The switch
+    # is not public, so a version without it is only slower.
+    switch = getattr(litellm.utils, "is_internal_call", None)
+    if switch and not (litellm.callbacks or litellm.success_callback):
+        switch.set(True)
     response = await litellm.acompletion(**request)
     if request.get("stream"):
         return litellm.stream_chunk_builder([part async for part in response], request["messages"])
