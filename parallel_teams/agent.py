@@ -59,7 +59,7 @@ class Usage:
         sums: list[Any] = [None if a is None or b is None else a + b for a, b in pairs]
         return Usage(*sums)
 
-# %% ../nbs/26_agent.ipynb #87297991
+# %% ../nbs/26_agent.ipynb #d3352374
 @dataclass
 class Agent:
     number: int
@@ -72,6 +72,7 @@ class Agent:
     stop_reason: str | None = None
     earlier_reason: str | None = None  # why it stopped before a resume
     has_left: bool = False
+    problem: str = ""
 
     def __post_init__(self) -> None:
         self.tools = {each.name: each for each in (submit, bash, *self.team.protocol.tools)}

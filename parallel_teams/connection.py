@@ -27,14 +27,15 @@ from .prompts import PROBE
 from .resources import OutOfMoney, Resources
 from .settings import Limits, Profile
 
-# %% ../nbs/36_connection.ipynb #5632b802
+# %% ../nbs/36_connection.ipynb #f5cd9e2f
 def check_profile(profile: Profile) -> None:
     if profile.local:
         check_local(profile)
     if profile.api_key_env and not os.environ.get(profile.api_key_env):
+        # Some keys look like names, and this message may end up in a file.
+        shown = f", {profile.api_key_env}," if profile.api_key_env.isupper() else ""
         raise SetupError(
-            f"The variable that api_key_env names, {profile.api_key_env}, is not set. "
-            "Export the key in it."
+            f"The variable that api_key_env names{shown} is not set. Export the key in it."
         )
     with_variables(profile.extra)
     url = urlsplit(profile.api_base or "")
@@ -96,7 +97,7 @@ async def connect(profile: Profile, resources: Resources) -> AsyncIterator[Model
         key = _key(profile)
         yield Model(profile, resources, key, _listing(profile.model, profile.api_base))
 
-# %% ../nbs/36_connection.ipynb #a0162e2b
+# %% ../nbs/36_connection.ipynb #dd31572a
 PROBE_SECONDS = 120
 _JSON_CURE = (
     "If the server has tool calling off, turn it on (vLLM: --enable-auto-tool-choice and "
@@ -144,7 +145,7 @@ async def probe(model: Model, dialect: Dialect, limits: Limits) -> float | None:
             f"{name} did not answer a trial call in {PROBE_SECONDS} s. Check the server."
         ) from None
     except OutOfMoney as error:
-        raise SetupError(f"max_cost is too low. {error} Raise it, or lower max_tokens.") from None
+        raise SetupError(f"max_cost is too low. {error} Raise it.") from None
     if reply.usage.input_tokens is None and (
         limits.max_agent_tokens or (limits.max_cost and not rate)
     ):

@@ -15,7 +15,7 @@ import polars as pl
 from . import frames
 from .run_folder import RunFolder
 
-# %% ../nbs/40_progress.ipynb #ba430a9f
+# %% ../nbs/40_progress.ipynb #52bdd520
 _SIZE = pl.col("team_size")
 _USED = {
     "minutes": pl.col("seconds") / 60,
@@ -27,7 +27,7 @@ _USED = {
 def used_of_limits(teams: pl.DataFrame, limits: Mapping[str, float]) -> dict[str, float]:
     """How much of each limit the average agent has used, and the run of its money."""
     used = {name: (each * _SIZE).sum() / _SIZE.sum() for name, each in _USED.items()}
-    used["max_cost"] = pl.col("cost").sum()
+    used["max_cost"] = pl.col("cost").sum() + pl.col("unsettled_cost").sum()
     return {name: teams.select(used[name]).item() for name in limits}
 
 
@@ -49,6 +49,8 @@ def summary(teams: pl.DataFrame) -> str:
     ]
     parts += [f"best {best:.6g}"] if isinstance(best, float) else []
     parts += [f"${spent:,.2f}"] if (spent := teams["cost"].sum()) else []
+    if (unsettled := teams["unsettled_cost"].sum()) >= 0.005:
+        parts.append(f"up to ${unsettled:,.2f} unsettled")
     return ", ".join(parts)
 
 # %% ../nbs/40_progress.ipynb #da467f09

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['restart', 'resume', 'start_or_resume']
 
-# %% ../nbs/45_resuming.ipynb #c64b6149
+# %% ../nbs/45_resuming.ipynb #040e3ae1
 import json
 import os
 import sys
@@ -15,6 +15,8 @@ from pathlib import Path
 from typing import Any
 
 from .errors import SetupError
+from .frames import stuck_agents
+from .keys import secrets_in_use
 from .launch import check_style, hand_over, manifest_of, start
 from .loading import TaskLike, load_task
 from .progress import Style
@@ -23,8 +25,9 @@ from .runs import Run
 from .saved_launch import changed, check_changes, extends
 from .settings import MAY_CHANGE, Profile, Settings
 from .settings_file import resolve
+from .task import Task
 
-# %% ../nbs/45_resuming.ipynb #acb27dfe
+# %% ../nbs/45_resuming.ipynb #4e16221a
 def restart(run: Run | str | Path, *, ignore: Iterable[str] = (), **changes: Any) -> Run:
     """As `resume`, but return as soon as the run is going again."""
     run = run if isinstance(run, Run) else Run(run)
@@ -32,8 +35,12 @@ def restart(run: Run | str | Path, *, ignore: Iterable[str] = (), **changes: Any
     changes = check_changes(folder.manifest().limits, changes)
     # Checked here as well, so that a key given by mistake gets no further.
     changed(Settings(profile=Profile(model="any")), changes)
+    for name, secret in secrets_in_use(changes.get("api_key_env")).items():
+        if secret in str(changes):
+            raise SetupError(f"The changes hold the value of {name}. Name it with api_key_env.")
     with folder.reclaim() as lock:
-        if extends(changes) or [event.status for event in folder.events()[-1:]] != ["finished"]:
+        finished = [event.status for event in folder.events()[-1:]] == ["finished"]
+        if not finished or extends(changes) or len(stuck_agents(folder)):
             ignored = [ignore] if isinstance(ignore, str) else list(ignore)
             hand_over(folder, lock, json.dumps(changes), json.dumps(ignored))
     return run
@@ -51,7 +58,7 @@ def resume(
     check_style(progress)
     return restart(run, ignore=ignore, **changes).wait(progress=progress)
 
-# %% ../nbs/45_resuming.ipynb #ce4cb198
+# %% ../nbs/45_resuming.ipynb #3400d2f0
 def _fixed(manifest: Manifest) -> dict[str, Any]:
     """The settings that a resume cannot change."""
     values = {**manifest.settings, **(manifest.settings["profile"] or {}), "task": manifest.task}
@@ -59,12 +66,32 @@ def _fixed(manifest: Manifest) -> dict[str, Any]:
     return {k: v for k, v in values.items() if k not in {*MAY_CHANGE, "limits", "profile"}}
 
 
-def _unfinished(wanted: Manifest) -> Path | None:
+def _changeable(manifest: Manifest) -> dict[str, Any]:
+    """The others, as they were at the launch."""
+    values = {
+        **manifest.settings,
+        **(manifest.settings["profile"] or {}),
+        **manifest.settings["limits"],
+    }
+    return {name: values.get(name) for name in MAY_CHANGE}
+
+
+def _differences(task: Task, found: Manifest, wanted: Manifest) -> list[str]:
+    names = [name for name, value in _fixed(wanted).items() if _fixed(found).get(name) != value]
+    # A folder may have gained files, so the runner compares it part by part.
+    return names + ["task"] * (not task.folder and found.fingerprint != wanted.fingerprint)
+
+
+def _unfinished(task: Task, wanted: Manifest) -> Path | None:
     for file in sorted(Path("runs").glob("*/run.json"), key=os.path.getmtime, reverse=True):
         with suppress(SetupError, KeyError):
             found = (folder := RunFolder(file.parent)).manifest()
-            same = all(getattr(found, k) == getattr(wanted, k) for k in ("fingerprint", "limits"))
-            if same and _fixed(found) == _fixed(wanted) and folder.status() != "finished":
+            old, new = (each.settings["limits"] | {"max_cost": None} for each in (found, wanted))
+            if (
+                old == new
+                and not _differences(task, found, wanted)
+                and folder.status() != "finished"
+            ):
                 return folder.path
     return None
 
@@ -73,14 +100,11 @@ def start_or_resume(task: TaskLike, **arguments: Any) -> Run:
     """As `start`, unless this run exists already. Then go on with it."""
     task, settings = load_task(task), resolve(arguments)
     wanted = manifest_of(task, settings)
-    out = settings.out.expanduser() if settings.out else _unfinished(wanted)
+    out = settings.out.expanduser() if settings.out else _unfinished(task, wanted)
     if not (out and (out / "run.json").exists()):
         return start(task, **arguments)
     found = RunFolder(out).manifest()
-    different = [name for name, value in _fixed(wanted).items() if _fixed(found).get(name) != value]
-    if not task.folder and found.fingerprint != wanted.fingerprint:  # the runner checks a folder
-        different.append("task")
-    if different:
+    if different := _differences(task, found, wanted):
         raise SetupError(
             f"{out} already holds a run, with another `{different[0]}`. Choose another `out`."
         )
@@ -90,5 +114,6 @@ def start_or_resume(task: TaskLike, **arguments: Any) -> Run:
     )
     if (run := Run(out)).status in ("queued", "running"):
         return run
-    values = {**wanted.settings, **(wanted.settings["profile"] or {}), **wanted.limits}
-    return restart(run, **{name: values[name] for name in MAY_CHANGE & values.keys()})
+    # An argument that is as it was at the launch does not undo what a resume has changed since.
+    before = _changeable(found)
+    return restart(run, **{k: v for k, v in _changeable(wanted).items() if v != before[k]})

@@ -61,7 +61,7 @@ async def try_verifier(verifier: Verifier) -> None:
             f"pt.verify.\n{verdict.feedback}"
         )
 
-# %% ../nbs/43_runner.ipynb #6469d0f1
+# %% ../nbs/43_runner.ipynb #98da2d70
 def _requeue(folder: RunFolder, extended: bool) -> set[int]:
     """Mark the teams that are to go on, and return those that are done."""
     if (events := folder.events()) and events[-1].status == "running":
@@ -69,10 +69,10 @@ def _requeue(folder: RunFolder, extended: bool) -> set[int]:
     if (folder.path / "best").exists():
         shutil.rmtree(folder.path / "best.new", ignore_errors=True)
         (folder.path / "best").rename(folder.path / "best.new")
-    done = set()
+    done, stuck = set(), set(frames.stuck_agents(folder)["team"])
     for team, store in frames.stores(folder):
         if store and (event := store.last_event()):
-            if event.status == "finished" and not extended:
+            if event.status == "finished" and not extended and team not in stuck:
                 done.add(team)
             elif event.status != "queued":
                 seconds = store.seconds() if event.status == "running" else event.seconds
@@ -177,7 +177,7 @@ async def conduct(
         best.write(draft).rename(folder.path / "best")
     folder.record(*outcome)
 
-# %% ../nbs/43_runner.ipynb #e2c3e4a8
+# %% ../nbs/43_runner.ipynb #9a20a173
 def main(path: str, lock: str, changes: str = "{}", ignore: str = "[]") -> None:
     folder = RunFolder(Path(path))
     os.set_inheritable(int(lock), False)
@@ -189,6 +189,8 @@ def main(path: str, lock: str, changes: str = "{}", ignore: str = "[]") -> None:
     try:
         task, settings = load_launch(folder, json.loads(ignore))
         settings = changed(settings, json.loads(changes))
+        if folder.events():  # the launcher checks a first start
+            plugins.find("harness", settings.harness).check(task, settings)
         with asyncio.Runner() as runner:
             runner.get_loop().set_default_executor(Pool(32))
             runner.run(conduct(folder, task, settings, json.loads(changes)))

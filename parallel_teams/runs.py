@@ -65,7 +65,7 @@ def find_best(folder: RunFolder) -> Best | None:
             best = Best(row.score, team, row.agent, folder, row.files, final)
     return best
 
-# %% ../nbs/41_runs.ipynb #87654bda
+# %% ../nbs/41_runs.ipynb #3f94156c
 def troubles(folder: RunFolder) -> Iterator[str]:
     status, teams, events = folder.status(), frames.teams(folder), folder.events()
     if status == "dead":
@@ -75,8 +75,11 @@ def troubles(folder: RunFolder) -> Iterator[str]:
         yield f"{failed} of {len(teams)} teams failed. {events[-1].detail}"
     if status == "stopped" and events[-1].detail == "max_cost":
         yield "The run stopped at max_cost, so its teams may not have had equal time."
-    if retired := len(frames.agents(folder).filter(stop_reason="retired")):
-        yield f"{retired} agents were retired, since their replies or requests kept failing."
+    if status == "finished" and (stuck := len(frames.stuck_agents(folder))):
+        yield (
+            f"{stuck} agents were retired, since their replies or requests kept failing. "
+            "pt.resume gives them another try."
+        )
     query = """SELECT feedback FROM submissions WHERE status = 'error'
         UNION ALL SELECT feedback FROM holdouts WHERE status = 'error'"""
     if errors := [

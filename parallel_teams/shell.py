@@ -54,7 +54,7 @@ class Outcome:
     timed_out: bool = False
     notice: str = ""
 
-# %% ../nbs/13_shell.ipynb #aab0c841
+# %% ../nbs/13_shell.ipynb #71b91bb9
 MAX_BACKGROUND_PIPES = 16
 _IN_MEMORY = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
 
@@ -73,6 +73,7 @@ class Shell:
         self._control = Path(
             self._cleanup.enter_context(tempfile.TemporaryDirectory(dir=_IN_MEMORY))
         )
+        self.workspace.chmod(self.workspace.stat().st_mode | 0o700)  # a command may have locked it
         self._line, theirs = socket.socketpair()
         self._cleanup.enter_context(self._line).setblocking(False)
         with theirs:

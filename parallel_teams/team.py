@@ -56,13 +56,15 @@ async def _race(
         job.result()
     return jobs[0] in done
 
-# %% ../nbs/27_team.ipynb #7f1dc346
+# %% ../nbs/27_team.ipynb #83186982
 def _furnish(task: Task, folder: Path, size: int) -> None:
-    if folder.exists():
-        remove_tree(folder)
-    folder.mkdir(mode=0o700)
-    for number in range(size):
-        task.furnish(folder / str(number))
+    folder.mkdir(mode=0o700, exist_ok=True)
+    for workspace in (folder / str(number) for number in range(size)):
+        if not workspace.exists():
+            if (draft := workspace.with_suffix(".new")).exists():
+                remove_tree(draft)
+            task.furnish(draft)
+            draft.rename(workspace)
 
 
 def _assemble(
@@ -131,14 +133,16 @@ async def _wrap_up(team: Team, agents: Sequence[Agent], resources: Resources) ->
 
     return await _race(owed(), patience())
 
-# %% ../nbs/27_team.ipynb #c6f6efbb
+# %% ../nbs/27_team.ipynb #2c9730d4
 CANNOT_WRITE = "The run cannot write to its folder"
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def _ending(agents: Sequence[Agent], settled: bool, resources: Resources) -> tuple[str, str]:
     reasons = {agent.stop_reason for agent in agents} | {None if settled else resources.stop_reason}
-    if reasons & {"failed", "refused"}:
+    if all(agent.stop_reason == "refused" for agent in agents):
+        return "failed", agents[0].problem
+    if resources.stop_reason == "failed" and reasons & {"failed", "refused"}:
         return "failed", resources.cause
     if cut_short := {"stopped", "max_cost"}.intersection(reasons):
         return "stopped", min(cut_short)
@@ -157,8 +161,7 @@ async def run_team(
     number: int, size: int, protocol: Protocol, store: Store, folder: Path, stage: Stage
 ) -> str:
     """Play one team on from what `store` holds, with its workspaces under `folder`."""
-    if not store.last_event():
-        await asyncio.to_thread(_furnish, stage.sandbox.task, folder, size)
+    await asyncio.to_thread(_furnish, stage.sandbox.task, folder, size)
     agents = _assemble(number, size, protocol, store, folder, stage)
     team = agents[0].team
     try:

@@ -20,6 +20,7 @@ from parallel_teams.store import Store
         Fault(400, "The prompt is longer than the maximum model length of 4096"),
         Fault(400, "max_tokens must be at least 1, got -12"),
         Fault(500, "Context size has been exceeded."),
+        Fault(400, "input length and `max_tokens` exceed context limit"),
     ],
 )
 def test_an_overflow_keeps_the_task_the_best_the_tries_and_the_forum(server, task, fault):

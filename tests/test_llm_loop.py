@@ -203,8 +203,9 @@ def test_passing_faults_are_retried_as_the_server_asks(server, task):
 
 
 def test_an_agent_that_only_fails_is_retired_and_billed(server, task):
-    replies = ["", {"message": {"content": None}, "finish_reason": "length"}, ("bash", "{"), None]
-    server.script = lambda r: call("submit", answer="1") if r.agent else replies[r.step % 4]
+    cut = {"message": {"content": None}, "finish_reason": "length"}
+    replies = [None, "", cut, *[("bash", "{")] * 7]
+    server.script = lambda r: call("submit", answer="1") if r.agent else replies[r.step - 1]
     run = server.run(task, team_size=2, max_steps=30, price=(1e4, 0))
     expected = [(10, 10, "retired"), (30, 30, "max_steps")]
     assert run.agents.select("steps", "cost", "stop_reason").rows() == expected
@@ -254,3 +255,24 @@ def test_a_slow_call_times_out_and_keeps_its_reservation(server, task):
     server.script = script
     run = server.run(task, max_steps=1, timeout=1, price=(0, 1000), max_tokens=100)
     assert run.teams.select("cost", "unsettled_cost").row(0) == pytest.approx((0.02, 0.1))
+
+
+def test_time_in_the_queue_does_not_use_up_the_retries(server, task, monkeypatch):
+    monkeypatch.setattr("parallel_teams.model.PATIENCE_SECONDS", 1)
+
+    def script(request):
+        time.sleep(1.5 * (len(server.requests) == 1))
+        return Fault(503, "busy") if len(server.requests) == 2 else "Hm."
+
+    server.script = script
+    assert server.run(task, team_size=2, concurrency=1, max_steps=1).status == "finished"
+
+
+def test_one_reply_without_usage_hides_no_spending(server, task):
+    def script(request):
+        server.usage = None if request.step == 3 else server.usage
+        return "Hm."
+
+    server.script = script
+    teams = server.run(task, max_steps=3, price=(0, 1000), max_tokens=100).teams
+    assert teams.select("cost", "unsettled_cost").row(0) == (None, pytest.approx(0.14))

@@ -19,7 +19,7 @@ from helpers import ROOT, Fault, call, count_task, hill_task, results, search, u
 
 import parallel_teams as pt
 from parallel_teams.frames import run_seconds
-from parallel_teams.resuming import restart
+from parallel_teams.resuming import restart, start_or_resume
 from parallel_teams.run_folder import RunFolder
 
 
@@ -175,7 +175,7 @@ def test_a_key_that_would_be_saved_is_refused(server, monkeypatch, leak):
 
 
 def test_an_agent_that_is_refused_twice_is_retired_and_frees_the_run(server, task):
-    filtered = Fault(400, "This content is not allowed.")
+    filtered = Fault(403, "This content is not allowed.")
     server.script = lambda r: (
         filtered if (r.agent, r.step) == (1, 2) else call("submit", answer="1")
     )
@@ -183,7 +183,48 @@ def test_an_agent_that_is_refused_twice_is_retired_and_frees_the_run(server, tas
     assert run.status == "failed"
     with pytest.warns(UserWarning, match="1 agents were retired"):
         assert pt.resume(run, progress=False).status == "finished"
-    assert run.agents.select("steps", "stop_reason").rows() == [(3, "max_steps"), (1, "retired")]
+    assert run.agents.select("steps", "stop_reason").rows() == [(3, "max_steps"), (1, "refused")]
+
+
+def test_a_fault_that_hits_everyone_never_passes_for_a_finished_run(server, task):
+    server.script = lambda r: Fault(400, "Bad request.") if r.step == 2 else "Hm."
+    run = server.run(task, max_steps=3)
+    with pytest.warns(UserWarning, match="Bad request"):
+        assert pt.resume(run, progress=False).status == "failed"
+
+
+def test_a_resume_revives_retired_agents_and_mends_their_workspaces(server, task):
+    server.play(
+        call("bash", command="chmod 000 /workspace"), *["Hm."] * 10, call("bash", command="true")
+    )
+    run = server.run(task, team_size=2, max_steps=12)
+    assert run.agents["stop_reason"].to_list() == ["retired"] * 2
+    (run.path / "teams/0/agents/0").rmdir()
+    assert pt.resume(run, progress=False).agents["stop_reason"].to_list() == ["max_steps"] * 2
+    assert all("exit code 0" in results(run, agent=agent)[-1] for agent in (0, 1))
+
+
+def test_a_key_given_to_a_resume_reaches_no_file(server, task, monkeypatch):
+    monkeypatch.setenv("MY_KEY", "gsk_FAKE12345678")
+    run = server.run(task, max_steps=1)
+    for change in (
+        {"api_key_env": "gsk_Other1234567"},
+        {"api_base": "http://127.0.0.1/gsk_FAKE12345678"},
+    ):
+        with pytest.raises(ValueError, match="api_key_env"):
+            pt.resume(run, max_steps=2, **change)
+    assert not any(b"gsk_" in file.read_bytes() for file in run.path.iterdir() if file.is_file())
+
+
+def test_the_same_call_finds_its_run_after_new_files_and_new_limits(task_folder):
+    (task_folder / "task.toml").write_text("[space]\nx = [0, 1]")
+    (task_folder / "verify.py").write_text("def verify(s): return 1")
+    settings = {"harness": "search", "minutes": 5, "max_cost": 10}
+    run = start_or_resume(task_folder, **settings).stop()
+    restart(run, minutes=6, max_cost=20).stop()
+    (task_folder / "notes.txt").touch()
+    again = start_or_resume(task_folder, **settings).stop()
+    assert (again.path, again.teams["limits"][0]) == (run.path, "minutes=6, max_cost=20")
 
 
 def test_max_cost_counts_calls_that_a_kill_cut_off(server, task):

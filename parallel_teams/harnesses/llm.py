@@ -25,7 +25,7 @@ from ..settings import Settings
 from ..task import Task
 from ..tools import Rejection, Tool
 
-# %% ../../nbs/harnesses/llm.ipynb #029c9ae9
+# %% ../../nbs/harnesses/llm.ipynb #5f37e345
 MAX_FAILURES = 10
 
 
@@ -51,6 +51,8 @@ async def loop(agent: Agent, model: Model, dialect: Dialect) -> None:
         if failures >= MAX_FAILURES:
             agent.stop_reason = "retired"
             return
+        if not (calls or reply.message.get("content") or reply.truncated):
+            await asyncio.sleep(0.05 * 2**failures)  # an empty reply is often the server's hiccup
 
 
 def _tell(agent: Agent, history: History, message: Message) -> None:
@@ -93,21 +95,18 @@ def _close_step(agent: Agent, dialect: Dialect, history: History) -> None:
     if not calls and not answers:
         _tell(agent, history, {"role": "user", "content": prompts.GO_ON})
 
-# %% ../../nbs/harnesses/llm.ipynb #c1d7f96d
+# %% ../../nbs/harnesses/llm.ipynb #6edfc389
 async def _work_alone(agent: Agent, model: Model, dialect: Dialect, resources: Resources) -> None:
     first_step = agent.step + 1
     try:
-        if agent.earlier_reason != "retired":
-            await loop(agent, model, dialect)
+        await loop(agent, model, dialect)
     except OutOfMoney:
         agent.stop_reason = "max_cost"
     except ModelError as error:
-        agent.stop_reason = "refused" if error.status in (400, 413, 422) else "failed"
-        if agent.stop_reason == agent.earlier_reason == "refused" and agent.step == first_step > 1:
-            agent.stop_reason = "retired"
-        else:
-            cause = f"The model's provider gave out. {cure(error)} Then resume the run."
-            resources.stop("failed", f"{cause}\nIt said: {error}")
+        cause = f"The model's provider gave out. {cure(error)} Then resume the run."
+        agent.stop_reason, agent.problem = "refused", f"{cause}\nIt said: {error}"
+        if not (agent.earlier_reason == "refused" and agent.step == first_step):
+            resources.stop("failed", agent.problem)
     await agent.leave("retired")
 
 # %% ../../nbs/harnesses/llm.ipynb #0c786e68

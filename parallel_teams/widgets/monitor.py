@@ -79,7 +79,7 @@ def agent_states(teams: pl.DataFrame, agents: pl.DataFrame, first_team: int) -> 
         agents = agents.sort(pl.col("team") != first_team, maintain_order=True)
     return _lines(agents.select("team", "agent", "state", "score", "steps", "tokens", "cost"))
 
-# %% ../../nbs/widgets/05_monitor.ipynb #e9bc617f
+# %% ../../nbs/widgets/05_monitor.ipynb #eefce471
 def _answer(teams: pl.DataFrame) -> Markup:
     if teams["team_size"].n_unique() > 1:
         with suppress(SetupError):  # every team failed, which is said elsewhere
@@ -97,6 +97,7 @@ class Monitor:
         )
         self.stop = w.Button(description="Stop", button_style="danger")
         self.resume = w.Button(description="Resume")
+        self.cap = w.Text(placeholder="a new max $ in all", layout={"width": "150px"})
         self.explore = w.Button(description="Explore this run")
         self.problem, self.head, self.notes, self.chart, self.board, self.agents = (
             w.HTML() for _ in range(6)
@@ -110,7 +111,7 @@ class Monitor:
         self._body = w.VBox([self.notes, top, self.reader.widget])
         self.widget = w.VBox(
             [
-                row(self.run, self.other, self.stop, self.resume, self.explore),
+                row(self.run, self.other, self.stop, self.cap, self.resume, self.explore),
                 self.problem,
                 self.head,
                 self._body,
@@ -141,7 +142,8 @@ class Monitor:
 
     def _resume(self) -> None:
         with errors_in(self.problem):
-            restart(self.run.value)
+            cap, self.cap.value = self.cap.value.strip(), ""
+            restart(self.run.value, max_cost=cap or None)
 
     def refresh(self) -> None:
         self._shelf.offer(self.run)
@@ -151,6 +153,9 @@ class Monitor:
         for widget, shown in ((self._body, folder), (self.explore, folder), (self.stop, live)):
             visible(widget, shown)
         visible(self.resume, status in ("stopped", "failed", "dead"))
+        visible(
+            self.cap, folder and status == "stopped" and folder.events()[-1].detail == "max_cost"
+        )
         state = folder, status, self.tables.selected_index, self.reader.team.value
         if not folder:
             self.head.value = styled("quiet", "There are no runs yet. Start one under Launch.")
