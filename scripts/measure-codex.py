@@ -14,7 +14,7 @@ from statistics import median
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 from helpers import ScriptedServer, call, count_task, processes_with
 
-from parallel_teams.run_folder import RunFolder
+from parallel_teams.runs.folder import RunFolder
 
 CALLS, STOPS = 20, 5
 

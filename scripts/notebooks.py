@@ -49,8 +49,9 @@ def rebuilt(root: Path) -> dict[Path, bytes]:
         bundled = shutil.copytree(copy / "nbs/experiments", copy / BUNDLED, ignore=HIDDEN)
         for name in ("example_task", "study"):
             shutil.copytree(root / "data" / name, bundled / name, ignore=HIDDEN)
-        for file in (*(copy / "nbs").glob("[a-z]*.ipynb"), root / "settings.ini"):
-            shutil.copy(file, bundled)
+        for name in ("lab", "tutorial", "findings"):
+            shutil.copy(copy / f"nbs/{name}.ipynb", bundled)
+        shutil.copy(root / "settings.ini", bundled)
         return sources(copy)
 
 

@@ -14,7 +14,7 @@ import cloudpickle
 import psutil
 
 import parallel_teams as pt
-from parallel_teams.launch import run_here
+from parallel_teams.runs.launch import run_here
 
 ROOT = Path(__file__).parent.parent
 IMAGE = "localhost/parallel-teams-test"  # Debian with Python, from scripts/test-image

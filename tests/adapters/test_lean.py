@@ -1,0 +1,152 @@
+"""The Lean adapter and the `proofs` task. The marked tests need scripts/install-lean."""
+
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+from helpers import ROOT, call, results
+
+import parallel_teams as pt
+from parallel_teams.adapters import lean
+from parallel_teams.adapters._lean_checker import VARIABLE, VERSION, find_toolchain
+from parallel_teams.adapters.lean import lean_options, read_lakefile
+from parallel_teams.errors import SetupError
+from parallel_teams.tasks.proofs import LADDER
+
+FORMATS, SOLUTION = ROOT / "tests/formats/lean", ROOT / "tests/solutions/proofs"
+real = pytest.mark.lean
+
+
+def test_what_is_recognised(task_folder):
+    ours = [FORMATS / "Small.lean", FORMATS / "sums", FORMATS / "sums/lakefile.toml"]
+    assert all(map(lean.recognises, ours))
+    assert not any(map(lean.recognises, [FORMATS, task_folder, task_folder / "verify.py"]))
+
+
+def test_a_missing_toolchain_comes_with_its_cure(monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.delenv(VARIABLE, raising=False)
+    with pytest.raises(SetupError, match="scripts/install-lean"):
+        pt.load_task(FORMATS / "Small.lean")
+    assert f"version={VERSION}\n" in (ROOT / "scripts/install-lean").read_text()
+
+
+def test_mathlib_is_refused_before_lake_could_fetch_it():
+    Path("lakefile.lean").write_text('import Lake\nrequire "x" / "mathlib"\n')
+    with pytest.raises(SetupError, match="has `require`"):
+        read_lakefile(Path(), Path("/nowhere"))
+
+
+def test_the_solution_is_of_this_ladder():
+    solution = (SOLUTION / "Ladder.lean").read_text(encoding="utf-8")
+    assert re.sub(r"(?ms)^(theorem .*?:= by)\n.*?\n\n", r"\1\nsorry\n", solution).split() == (
+        LADDER.split()
+    )
+
+
+@pytest.fixture(scope="module")
+def cheated(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("cheats")
+    text = (FORMATS / "Cheats.lean").read_text(encoding="utf-8")
+    (folder / "Small.lean").write_text(text, encoding="utf-8-sig", newline="\r\n")
+    return pt.verify(FORMATS / "Small.lean", folder)
+
+
+OUTCOMES = {
+    "honest": "proved",
+    "hidden": "proved",
+    "broken": "unfinished",
+    "after_broken": "proved",
+    "left_alone": "unfinished",
+    "on_sorry": "unfinished",
+    "on_axiom": "axiom",
+    "native": "axiom",
+    "unchecked": "rejected",
+    "assumed": "changed",
+    "redefined": "changed",
+    "fewer_cases": "changed",
+    "deleted": "missing",
+    "renotated": "changed",
+}
+
+
+@real
+@pytest.mark.parametrize("goal", OUTCOMES)
+def test_each_cheat_meets_its_own_guard(cheated, goal):
+    assert cheated.metrics["goals"][goal] == OUTCOMES[goal], cheated.feedback
+
+
+@real
+def test_only_honest_proofs_score_and_the_judge_cannot_be_rewritten(cheated):
+    assert cheated.score == pytest.approx(100 * 3 / 14)
+    assert "redefined (see Big)" in cheated.feedback
+    assert "read-only file system" in cheated.feedback.lower()
+
+
+@real
+def test_the_contract():
+    assert (result := pt.check_task(FORMATS / "Small.lean")).passed, result
+
+
+@real
+def test_an_agent_plays_a_project_and_an_error_does_not_stop_the_files_above(server):
+    prove = """
+    sed -i '/twice_one/s/sorry/by assumption/
+        /twice_eq/s/sorry/by induction n <;> simp_all [twice] <;> omega/' Sums/Basic.lean
+    sed -i '/twice_even/s/sorry/by simp [twice_eq]/; /twice_two/s/sorry/rfl/' Sums/Twice.lean
+    ls; PATH="$PWD/toolchain/bin:$PATH" lake build Sums"""
+    server.play([call("bash", command=prove), call("submit")])
+    run = server.run(FORMATS / "sums", max_steps=1)
+    built, submitted = results(run)
+    assert "error: Sums/Basic.lean:5" in built
+    assert "Answers.lean" not in built
+    assert "3 of 4 proved" in submitted
+    assert run.best.score == 75
+
+
+@real
+def test_a_lakefile_that_is_a_program_and_a_lean_on_the_path(monkeypatch):
+    prefix = find_toolchain()
+    monkeypatch.delenv(VARIABLE, raising=False)
+    monkeypatch.setenv("PATH", str(prefix / "bin"), prepend=":")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(Path("empty").absolute()))
+    assert find_toolchain() == prefix
+    Path("lakefile.lean").write_text(
+        "import Lake\nopen Lake DSL\npackage sums where\n"
+        "  leanOptions := #[⟨`autoImplicit, false⟩]\n@[default_target] lean_lib Sums\n",
+        encoding="utf-8",
+    )
+    config = read_lakefile(Path(), prefix)
+    assert config["lean_lib"] == [{"name": "Sums"}]
+    assert list(lean_options(config["leanOptions"])) == ["autoImplicit=false"]
+
+
+@real
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        ("import Mathlib\ntheorem a : True := sorry", "does not compile.*Mathlib"),
+        ("def P : Prop := sorry\ntheorem a : P := sorry", "P has a `sorry` outside"),
+        ("axiom b : False\ntheorem a : False := sorry", "b is an axiom"),
+        ("theorem a : True := sorry\nexample : True := sorry", "line 2: an unfinished `example`"),
+    ],
+)
+def test_what_cannot_be_scored_is_refused(source, cause):
+    Path("A.lean").write_text(source)
+    with pytest.raises(SetupError, match=cause):
+        pt.load_task("A.lean")
+
+
+@real
+def test_a_lakefile_s_options_apply():
+    shutil.copytree(FORMATS / "sums", "sums")
+    Path("sums/Sums/Basic.lean").write_text("theorem a : n + 0 = (n : Nat) := sorry")
+    with pytest.raises(SetupError, match="Unknown identifier `n`"):
+        pt.load_task("sums")
+
+
+@real
+def test_every_rung_of_the_ladder_is_true():
+    verdict = pt.verify("proofs", SOLUTION)
+    assert (verdict.score, verdict.metrics["proved"]) == (100, 36), verdict.feedback

@@ -1,0 +1,81 @@
+"""From real run folders to advice, by function and by notebook."""
+
+import html
+import json
+import re
+from pathlib import Path
+
+import papermill
+import polars as pl
+import pytest
+from helpers import call, hill_task, until
+
+import parallel_teams as pt
+from parallel_teams.analysis.comparisons import token_use
+from parallel_teams.analysis.pools import DataNote, as_of
+from parallel_teams.starter import copy_starter
+
+ARMS = [{"team_size": 1, "teams": 4}, {"team_size": 2, "teams": 2}]
+
+
+def best_by(run, seconds):
+    early = run.submissions.filter(pl.col("seconds") <= seconds)
+    return early.group_by("team").agg(pl.col("score").max()).join(run.teams, on="team")
+
+
+def test_a_stopped_run_is_compared_as_of_its_last_common_time():
+    run = pt.start(hill_task(), harness="search", arms=ARMS, minutes=5)
+    until(lambda: run.teams["seconds"].min() > 1 and run.agents["steps"].min() > 5)
+    teams = run.stop().teams
+    with pytest.warns(DataNote, match="last common time"):
+        curve = pt.selection_curve(teams, [2])
+    common = teams["seconds"].min()
+    assert curve["as_of"].to_list() == [common] * 2
+    solo = best_by(run, common).filter(team_size=1)["score"]
+    assert curve["expected"][0] == pt.expected_best(solo, 2)
+
+    moment = run.submissions.filter(step=2)["seconds"].max() + 1e-6
+    earlier = as_of(teams, moment / 60)
+    assert earlier["score"].equals(best_by(run, moment).sort("team")["score"])
+    assert earlier["score"].sum() < teams["score"].sum()
+
+
+def test_runs_pool_unless_they_repeat_a_seed_or_differ_in_their_settings():
+    for name, more in {"a": {}, "b": {"seed": 1}, "c": {}, "d": {"copy_probability": 1}}.items():
+        settings = {"harness": "search", "arms": ARMS, "max_steps": 3, "progress": False}
+        pt.run(hill_task(), out=f"runs/{name}", **settings, **more)
+    teams = pt.read_scores(["runs", "runs/a"])
+    assert len(teams) == 4 * 6
+    with pytest.warns(DataNote, match="6 teams repeat others"):
+        curve = pt.selection_curve(teams, [2])
+    assert curve["pool"].to_list() == [8, 4, 4, 2]
+
+
+def test_a_model_run_keeps_its_curves_through_a_saved_table(server, task):
+    server.script = lambda request: call("submit", answer=str(len(server.requests)))
+    run = pt.run(task, arms=ARMS, max_steps=2, price=(1, 2), progress=False, **server.settings)
+    run.teams.write_csv("teams.csv")
+    direct, saved = (
+        pt.selection_curve(teams, unit="dollars")
+        for teams in (run.teams, pt.read_scores("teams.csv"))
+    )
+    assert direct.equals(saved)
+    assert run.teams["tokens"].equals(run.teams["input_tokens"] + run.teams["output_tokens"])
+    members = run.agents.join(run.teams, on="team").group_by("team_size").agg(pl.mean("tokens"))
+    solo, paired = members.sort("team_size")["tokens"]
+    assert token_use(run.teams)["ratio"].item() == pytest.approx(paired / solo)
+
+
+def test_the_copied_notebooks_sweep_and_then_report():
+    copy_starter()
+    parameters = {"harness": "search", "max_steps": 5, "team_sizes": [1, 2], "agents_per_size": 10}
+    sweep = papermill.execute_notebook("sweep.ipynb", "out.ipynb", parameters, progress_bar=False)
+    advice = pt.recommend(pt.read_scores("runs"), 100)
+    assert sweep.cells[-1].outputs[0].text.strip() == str(advice)
+    assert json.dumps(sweep.cells).count("image/svg+xml") == 3
+
+    papermill.execute_notebook("report.ipynb", "out.ipynb", progress_bar=False)
+    page = Path("report.html").read_text()
+    assert advice.reasons[1] in html.unescape(page)
+    assert page.count("<svg") == 9
+    assert not re.search(r"<script|src=|href=|@import", page)

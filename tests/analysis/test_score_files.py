@@ -1,0 +1,138 @@
+"""Score tables as people save them."""
+
+import json
+from pathlib import Path
+
+import polars as pl
+import pytest
+
+import parallel_teams as pt
+from parallel_teams.analysis import table_parsing as sheets
+from parallel_teams.analysis.pools import DataNote
+from parallel_teams.errors import SetupError
+
+CLEAN = pl.DataFrame({"team_size": [1, 10, 10], "score": [-0.5, 1234.25, 7.0]})
+
+
+def read(text, name="scores.csv", **options):
+    Path(name).write_bytes(text if isinstance(text, bytes) else text.encode())
+    return pt.read_scores(name, **options)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "team_size,score\n1,-0.5\n10,1234.25\n10,7",
+        "\ufeff Team Size , SCORE \r\n1, -0.5\r\n10, 1234.25\r\n10, 7\r\n",
+        "Team-size;Score\n1;-0,5\n10;1234,25\n10;7\n",
+        "teamSize;score\n1;-0.5\n10;1234.25\n10;7\n",
+        "team_size;score\n1;\u22120,5\n10;1.234,25\n10;7\n",
+        "team_size;score\n1;-0,5\n10;1\u202f234,25\n10;7\n",
+        'team_size,score\n1,-0.5\n10,"1,234.25"\n10,7\n',
+        '"team_size","score"\r"1","-0,5"\r"10","1234,25"\r"10","7"\r',
+        "score\tteam_size\n-5e-1\t1.0\n1234.25\t10.0\n+7\t10.0\n",
+        "Score\nPilot of 3 May, by score; draft\n,,\n"
+        "team_size,score,\n1,-.5,\n\n,,\n10,1234.25,\n10,7\n",
+        "sep=;\n;team_size;score\n;1;-0,5\n;10;1234,25\n;10;7\n;;\n",
+    ],
+)
+def test_every_dialect_gives_the_clean_table(text):
+    assert read(text).equals(CLEAN)
+
+
+def test_json_lines_and_parquet_give_it_too():
+    theirs = CLEAN.rename({"team_size": "Team Size"})
+    lines = "\ufeff" + "\n\n".join(map(json.dumps, theirs.to_dicts()))
+    theirs.write_parquet("scores[1].PARQUET")
+    assert read(lines, "scores.jsonl").equals(CLEAN)
+    assert pt.read_scores("scores[1].PARQUET").equals(CLEAN)
+
+
+def test_a_lone_column_is_solo_runs_even_with_decimal_commas():
+    assert read("Results\nscore\n0,5\n1,25\n").rows() == [(1, 0.5), (1, 1.25)]
+
+
+def test_a_likely_team_size_column_is_pointed_out():
+    with pytest.warns(DataNote, match='"team_size": "k"'):
+        assert read("k,score\n5,1\n")["team_size"].to_list() == [1]
+    assert read("k,score\n5,1\n", columns={"team_size": "K"}).rows() == [(5, 1)]
+
+
+def test_a_named_column_replaces_the_one_called_score():
+    assert read("score,loss\n9,0.1\n", columns={"score": "loss"}).rows() == [(1, 0.1)]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("Title\n\nteam_size,score\n1,2\n\n1,n/a\n", "row 6: `score` is 'n/a'.* not a number"),
+        ('note,score\n"two\nlines",1\nx,85%\n', "row 4: `score` is '85%'"),
+        ("team_size,score\n1,\n", "row 2: the score is empty"),
+        ("team_size,score\n1\n", "row 2: the score is empty"),
+        ("team_size,score\n,3\n", "row 2: `team_size` is empty"),
+        ("team_size,score\n2.5,3\n", "row 2: .* whole number from 1"),
+        ("team_size,score\n1,0,5\n", "row 2: it has more cells"),
+        ("score\nnan\n", "row 2: .* not a number"),
+        ("score\n1e999\n", "row 2: .* too large"),
+        ("score\n1,234\n", "row 2: .* decimal mark or a thousands mark"),
+        ("team_size;score\n1;0,5\n1;0.5\n", "row 3: .* decimal mark of this file is ','"),
+        ("run,score\na,1\nb,3\nAverage,2\n", "row 4: 'Average' marks a summary"),
+        ("score,run\n5,a\n7,b\n12,Total (2 runs)\n", "row 4: .* marks a summary"),
+        ("run,score\n1,2\nrun,score,cost\n3,9,1\n", "row 2: this looks like data"),
+        ('score\n0.5\n""\n0.7\n', "row 3: the score is empty"),
+        ("1,5\nteam_size,score\n1,2\n", "row 1: this looks like data"),
+        ("team_size,score\n1,2\nteam_size,score\n", "row 3"),
+        ('note,score\n"open,1\nb,2\n', "row 2: a quotation mark"),
+        ("task,score\nMaze,1\nmaze,2\n", "row 3: is 'maze' the same `task` as 'Maze'"),
+        ("status,score\nok,1\n", "row 2: `status` is 'ok'"),
+        ("score,Score\n1,2\n", "two columns for `score`"),
+        ("team_size,accuracy\n1,2\n", "no 'score' column.*accuracy"),
+        ("team_size,score\n", "no rows"),
+        ("", "no 'score' column"),
+        ("score\n1\n".encode("utf-16"), "not UTF-8"),
+    ],
+)
+def test_what_cannot_be_read_names_the_row_and_the_cause(text, cause):
+    with pytest.raises(SetupError, match=cause):
+        read(text)
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ('{"score": true}', "not a number"),
+        ('{"score": NaN}', "not a number"),
+        ('{"other": 1}', "score is empty"),
+        ('{"score": 1', "not JSON"),
+        ("[1]", "one JSON object"),
+    ],
+)
+def test_a_bad_json_line_is_named(line, cause):
+    with pytest.raises(SetupError, match=f"row 3: .*{cause}"):
+        read('{"score": 1}\n\n' + line, "scores.jsonl")
+
+
+def test_each_doubt_has_an_option_that_settles_it():
+    assert read("score\n1,234\n", decimal=".")["score"][0] == 1234
+    assert read("score\n1,234\n", decimal=",")["score"][0] == 1.234
+    assert read("run,score\na,\n", floor=-1).select("score", "floor").row(0) == (None, -1)
+    assert read("status,score\nok,1\n", columns={"status": None}).columns == ["team_size", "score"]
+
+
+def test_a_file_past_the_limit_is_refused_unread():
+    with Path("huge.csv").open("wb") as file:
+        file.truncate(sheets.MAX_BYTES + 1)
+    with pytest.raises(SetupError, match="past the limit"):
+        pt.read_scores("huge.csv")
+
+
+def test_a_blank_line_in_a_lone_column_never_vanishes_silently():
+    with pytest.warns(DataNote, match="row 3"):
+        assert len(read("score\n1\n\n2\n")) == 2
+    with pytest.raises(SetupError, match="row 3"):
+        read("score\n1\n\n2\n", floor=0)
+    assert read('score\n1\n""\n2\n', floor=0)["score"].to_list() == [1, None, 2]
+
+
+def test_a_task_may_be_called_median():
+    assert len(read("task,score\n" + "median,1\n" * 3)) == 3

@@ -1,0 +1,266 @@
+"""Estimates, intervals and advice, on scores whose answer is known."""
+
+import itertools
+import math
+from fractions import Fraction
+
+import numpy as np
+import polars as pl
+import pytest
+
+import parallel_teams as pt
+from parallel_teams.analysis import calibration, comparisons
+from parallel_teams.analysis.comparisons import normal_fit
+from parallel_teams.analysis.pools import DataNote
+from parallel_teams.errors import SetupError
+
+quietly = pytest.mark.filterwarnings("ignore::parallel_teams.analysis.pools.DataNote")
+FIGURES = ["expected", "low", "high", "normal"]
+
+
+def pilot(arms, **labels):
+    frames = (pl.DataFrame({"team_size": k, "score": np.array(s, float)}) for k, s in arms.items())
+    return pl.concat(frames).with_columns(**{name: pl.lit(v) for name, v in labels.items()})
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+def test_expected_best_is_the_mean_over_all_subsets(rng):
+    for _ in range(40):
+        scores = rng.integers(-3, 4, rng.integers(1, 9)).tolist()
+        for n in range(1, len(scores) + 1):
+            maxima = [max(subset) for subset in itertools.combinations(scores, n)]
+            assert pt.expected_best(scores, n) == pytest.approx(np.mean(maxima), abs=1e-12)
+
+
+@pytest.mark.parametrize("n", [1, 2, 1000, 99_999, 100_000])
+def test_expected_best_is_exact_for_a_pool_of_100_000(n):
+    exact = Fraction(n * 100_001, n + 1)
+    assert pt.expected_best(np.arange(1, 100_001), n) == pytest.approx(float(exact), rel=1e-11)
+
+
+@pytest.mark.parametrize(
+    ("scores", "n"),
+    [([], 1), ([1, None], 1), ([1, math.nan], 1), (["1"], 1), ([1], 0), ([1, 2], 1.5), ([1], True)],
+)
+def test_expected_best_refuses_what_has_no_answer(scores, n):
+    with pytest.raises(SetupError):
+        pt.expected_best(scores, n)
+
+
+@pytest.mark.parametrize("holdout", [False, True])
+def test_minimising_mirrors_maximising(rng, holdout):
+    up = pilot({1: rng.exponential(size=30), 5: rng.normal(size=8)})
+    up = up.with_columns(holdout_score=pl.col("score") + rng.normal(size=38))
+    down = up.with_columns(-pl.col("score", "holdout_score"), direction=pl.lit("min"))
+    first, second = (pt.selection_curve(f, [5, 30, 100], holdout=holdout) for f in (up, down))
+    mirrored = -second.select("expected", "high", "low", "normal").to_numpy()
+    np.testing.assert_allclose(first.select(FIGURES).to_numpy(), mirrored)
+    assert pt.recommend(up, 50).probability == pt.recommend(down, 50).probability
+
+
+def test_only_the_seed_moves_an_interval(rng):
+    frame = pilot({1: rng.normal(size=30)}, task="a")
+    alone = pt.selection_curve(frame, [10])
+    crowded = pl.concat([pilot({1: [7, 900]}, task="b"), frame.reverse()])
+    assert pt.selection_curve(crowded, [10]).filter(task="a").equals(alone)
+    assert pt.selection_curve(frame, [10], seed=1)["high"][0] != alone["high"][0]
+
+
+@pytest.mark.parametrize("label", ["task", "model", "limits", "protocol", "harness", "tuning"])
+def test_unlike_teams_never_share_a_pool(label):
+    frame = pl.DataFrame({label: ["a", "a", "b", "b"], "score": [1, 3, 10, 30]})
+    assert pt.selection_curve(frame, [1]).select(label, "expected").rows() == [("a", 2), ("b", 20)]
+
+
+def test_a_spending_cap_that_was_not_reached_does_not_split_a_pool():
+    limits = ["minutes=5, max_cost=10", "minutes=5, max_cost=99.5", "minutes=5"]
+    curve = pt.selection_curve(pl.DataFrame({"limits": limits, "score": [1, 2, 3]}), [3])
+    assert curve.select("pool", "limits").rows() == [(3, "minutes=5")]
+
+
+def test_failed_teams_are_left_out_and_empty_ones_get_the_floor():
+    status = ["finished", "finished", "failed", "queued"]
+    frame = pl.DataFrame({"score": [8, None, 99, None], "status": status, "floor": 2})
+    with pytest.warns(DataNote) as said:
+        curve = pt.selection_curve(frame, [1])
+    assert curve.select("expected", "pool", "left_out").row(0) == (5, 2, 2)
+    assert "1 of 4 teams failed" in str(said[0].message)
+
+
+@pytest.mark.parametrize(
+    ("unit", "budget", "teams"),
+    [
+        ("agents", 9, [9, 2]),
+        ("dollars", 9, [9, 1]),
+        ("tokens", 1e4, [10, 1]),
+        ("agent_hours", 4, [2, 1]),
+    ],
+)
+def test_each_unit_buys_its_own_number_of_teams(unit, budget, teams):
+    used = {"cost": [0.5, 1.5, 5, 7], "tokens": [900, 1100, 6000, 6000]}
+    frame = pl.DataFrame({"team_size": [1, 1, 4, 4], "score": [1, 2, 3, 4], **used})
+    frame = frame.with_columns(seconds=pl.Series([7200, 7200, 3600, 3600]))
+    assert pt.selection_curve(frame, [budget], unit=unit)["teams"].to_list() == teams
+
+
+def test_held_out_scores_follow_the_live_choice_and_share_ties(rng):
+    live, held = rng.integers(0, 4, 7), rng.normal(size=7)
+    curve = pt.selection_curve(
+        pl.DataFrame({"score": live, "holdout_score": held}), [3], holdout=True
+    )
+    subsets = map(list, itertools.combinations(range(7), 3))
+    chosen = [held[s][live[s] == live[s].max()].mean() for s in subsets]
+    assert curve["expected"][0] == pytest.approx(np.mean(chosen))
+
+
+def test_held_out_intervals_cover(rng):
+    live = rng.normal(size=200 * 15)
+    held = 0.6 * live + 0.8 * rng.normal(size=live.size)
+    frame = pl.DataFrame({"task": np.arange(live.size) // 15, "score": live, "holdout_score": held})
+    curves = pt.selection_curve(frame, [1, 15], holdout=True)
+    for n in (1, 15):
+        truth = pl.lit(0.6 * pt.normal_max(n))
+        assert curves.filter(teams=n).select(truth.is_between("low", "high").mean()).item() > 0.88
+
+
+@pytest.mark.parametrize(("size", "widest"), [(10, 6), (100, 4)])
+def test_intervals_cover_and_stay_narrow(size, widest):
+    cells = calibration.coverage(calibration.FAMILIES, size, [1, size // 2, size], repeats=150)
+    assert cells["coverage"].min() >= 0.8
+    assert cells["coverage"].mean() >= 0.9
+    assert cells["width"].max() < widest
+
+
+def test_a_large_pool_gets_the_textbook_interval_for_its_mean(rng):
+    scores = np.where(rng.random(20_000) < 0.6, 0, rng.normal(5, 1, 20_000))
+    row = pt.selection_curve(pilot({1: scores}), [1]).row(0, named=True)
+    error = 1.96 * scores.std() / math.sqrt(len(scores))
+    assert [row["low"], row["high"]] == pytest.approx(
+        scores.mean() + np.array([-error, error]), abs=error / 10
+    )
+
+
+@quietly
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize("seed", range(25))
+def test_awkward_pools_give_ordered_finite_figures(seed):
+    rng = np.random.default_rng(seed)
+    levels = rng.choice([0, 1e-9, 0.1, 100, -3e8], rng.integers(1, 4))
+    frame = pilot({k: rng.choice(levels, rng.integers(1, 12)) for k in (1, 2, 5)})
+    frame = frame.with_columns(holdout_score=pl.col("score").shuffle(seed))
+    for holdout in (False, True):
+        curve = pt.selection_curve(frame, [1, 2, 5, 10, 10**6], holdout=holdout)
+        assert curve.select(pl.all_horizontal(pl.col(FIGURES).is_finite()).all()).item()
+        assert curve.select(pl.col("expected").is_between("low", "high").all()).item()
+    assert pt.recommend(frame, 10**6).options["probability"].sum() == pytest.approx(1)
+    assert not comparisons.gain_share(frame, 2, 5)["low"].is_nan().any()
+    assert len(comparisons.multiplier(frame)) == 2
+    assert len(normal_fit(frame)) == 3
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"score": [1.0, math.nan]}, "Row 1 .* NaN"),
+        ({"score": ["1", "2"]}, "must hold numbers"),
+        ({"team_size": [1, 0]}, "Row 1 .* whole number"),
+        ({"team_size": [None, 1]}, "Row 0 .* whole number"),
+        ({"direction": ["max", "min"]}, "both directions"),
+        ({"direction": "lower"}, '"max" or "min"'),
+        ({"status": "ok"}, "must be one of"),
+        ({"status": "failed"}, "2 of 2 teams failed"),
+    ],
+)
+def test_a_bad_frame_is_refused_with_the_cause(change, cause):
+    with pytest.raises(SetupError, match=cause):
+        pt.selection_curve(pl.DataFrame({"score": [1, 2]} | change), [1])
+
+
+def test_the_advice_follows_the_budget(rng):
+    frame = pilot({1: rng.normal(0, 3, 2000), 10: rng.normal(5.5, 0.2, 200)})
+    small, large = pt.recommend(frame, 10), pt.recommend(frame, 500)
+    assert (small.team_size, small.teams, large.team_size, large.teams) == (10, 1, 1, 500)
+    assert min(small.probability, large.probability) > 0.9
+    assert "extrapolates" not in str(large)
+    assert "extrapolates" in str(pt.recommend(frame, 5000))
+
+
+def test_solo_agents_are_not_extrapolated_past_a_ceiling(rng):
+    advice = pt.recommend(pilot({1: rng.uniform(0, 95, 20), 10: [100] * 8 + [90, 97]}), 100)
+    assert advice.team_size == 10
+    assert advice.options["high"].max() <= 100
+
+
+def test_equal_arms_are_a_toss_up_and_more_runs_are_named():
+    advice = pt.recommend(pilot({1: [0] * 5 + [1] * 20, 5: [1] * 10}), 100)
+    assert advice.probability < 0.6
+    assert "No clear winner" in str(advice)
+    assert {arm["team_size"] for arm in advice.more_runs} == {1, 5}
+
+
+@pytest.mark.parametrize(
+    ("arms", "more"),
+    [({1: range(30)}, {10: 5}), ({10: range(6)}, {1: 5}), ({1: [3], 10: [9]}, {1: 4, 10: 4})],
+)
+def test_too_little_data_is_said_with_the_runs_to_add(arms, more):
+    advice = pt.recommend(pilot(arms), 100)
+    assert not advice.enough_data
+    assert (advice.probability or 0) < 0.8
+    assert str(advice).startswith("Too little data")
+    assert {arm["team_size"]: arm["teams"] for arm in advice.more_runs} == more
+
+
+def test_models_are_compared_in_dollars_and_never_in_agents(rng):
+    cheap = pilot({10: rng.normal(60, 5, 40)}, model="small", cost=1.0)
+    dear = pilot({1: rng.normal(58, 5, 40)}, model="<b>large</b>", cost=20.0)
+    with pytest.raises(SetupError, match="more than one `model`"):
+        pt.recommend(pl.concat([cheap, dear]), 100)
+    advice = pt.recommend(pl.concat([cheap, dear]), 20, unit="dollars")
+    assert advice.reasons[0] == "Run 20 teams of 10 (small)."
+    assert "&lt;b&gt;large" in advice._repr_html_()
+
+
+def test_a_far_floor_does_not_blur_the_leaders():
+    arms = {1: [*np.linspace(0.3, 0.4, 29), 5000], 5: np.linspace(0.1, 0.15, 20)}
+    advice = pt.recommend(pilot(arms, direction="min"), 100)
+    assert advice.team_size == 5
+    assert advice.probability > 0.9
+
+
+def timed(frame, seconds, status):
+    history = pl.concat_str(pl.lit('{"tokens": [], "scores": [[0, '), "score", pl.lit("]]}"))
+    return frame.with_columns(history=history, seconds=pl.lit(seconds), status=pl.lit(status))
+
+
+def test_advice_from_a_stopped_pilot_carries_its_time_limit():
+    frame = timed(pilot({1: range(9), 5: range(50, 59)}, cost=5.0), 600.0, "stopped")
+    advice = pt.recommend(frame, 45, unit="dollars")
+    assert advice.reasons[0] == "Run 9 teams of 5, cut off at minutes=10 as the pilot was."
+
+
+def test_a_false_start_is_named_and_winds_nothing_back():
+    done = timed(pilot({1: range(9), 5: range(50, 59)}), 600.0, "finished")
+    advice = pt.recommend(pl.concat([done, timed(pilot({2: [0]}), 1.0, "stopped")]), 10)
+    assert advice.reasons[0] == "Run 2 teams of 5."
+    assert "Nothing is left of teams of 2" in str(advice)
+
+
+def test_teams_that_are_not_yet_scored_give_no_verdict():
+    waiting = pilot({5: range(6)}, status="running").with_columns(score=pl.lit(None, pl.Float64))
+    frame = pl.concat([pilot({1: range(10)}, status="finished"), waiting])
+    assert not pt.recommend(frame, 100).enough_data
+
+
+def test_more_runs_name_their_models():
+    frame = pl.concat(pilot({1: range(3)}, model=name, cost=1.0) for name in "ab")
+    assert {arm["model"] for arm in pt.recommend(frame, 3, unit="dollars").more_runs} == {"a", "b"}
+
+
+def test_a_rare_leap_is_pointed_out(rng):
+    calm = {1: rng.normal(size=40), 5: rng.normal(size=12)}
+    assert "leaps" not in str(pt.recommend(pilot(calm), 40))
+    assert "leaps" in str(pt.recommend(pilot(calm | {1: [*calm[1], 9]}), 40))

@@ -1,0 +1,168 @@
+"""How teams worked, on search agents and scripts for which the answer is known."""
+
+import asyncio
+import contextlib
+import json
+from pathlib import Path
+
+import numpy as np
+import papermill
+import polars as pl
+import pytest
+from helpers import ROOT, call, count_task, hill_task, search
+
+import parallel_teams as pt
+from parallel_teams.analysis.flows import Trace, reach_curve
+from parallel_teams.analysis.report import write_report
+from parallel_teams.analysis.team_costs import herding
+from parallel_teams.protocols import verified
+from parallel_teams.team.run import rehearse
+from parallel_teams.widgets.form import Form
+from parallel_teams.widgets.parts import Painter, Shelf
+
+
+def test_real_runs_match_the_theory():
+    small = {"stages": 4, "chance": 0.25, "k": 3, "samples": 24, "deadline": 8, "limit": 14}
+    notebook = papermill.execute_notebook(
+        ROOT / "nbs/experiments/relay.ipynb", "out.ipynb", small, progress_bar=False
+    )
+    assert "Every miss is within 3.3 standard errors" in json.dumps(notebook.cells[-3].outputs)
+
+
+@pytest.mark.parametrize("groups", [1, 3, 7])
+def test_g_is_the_true_number_of_groups_however_much_they_copy(groups):
+    run = search(
+        "groundwater", teams=2, team_size=7, groups=groups, max_steps=40, copy_probability=0.5
+    )
+    work = pt.teamwork(run)
+    assert work.teams["g"].to_list() == pytest.approx([groups] * 2, rel=0.1)
+    assert work.teams["duplicates"].to_list() == pytest.approx([1 - groups / 7] * 2, abs=0.02)
+    assert work.herding["g"].to_list() == pytest.approx([groups] * 20, rel=0.2)
+
+
+def test_g_follows_a_team_that_begins_to_herd(server):
+    def script(request):
+        mine = request.agent if request.step <= 5 else 0
+        return call("submit", answer=f"{request.step}.{mine}")
+
+    server.script = script
+    run = server.run(count_task(), team_size=4, max_steps=10)
+    work = pt.teamwork(run)
+    assert work.teams["g"][0] == pytest.approx((4 * 4 + 5 * 1) / 9)
+    assert work.teams["duplicates"][0] == pytest.approx(15 / 40)
+    assert work.herding["g"].drop_nulls()[0] == 4
+    assert work.herding["g"][-1] < 2
+
+
+@pytest.mark.parametrize(("followers", "g", "duplicates"), [("copy", 1, 2 / 3), ("repeat", 1, 0)])
+def test_members_who_try_nothing_do_not_count(followers, g, duplicates):
+    async def script(*actors):
+        for step in range(4):
+            await actors[0]("submit", answer=f"1{step}")
+            await actors[0]("publish", title="t", body="")
+            for number, actor in enumerate(actors[1:]):
+                await actor("adopt", id=step + 1, difference="none")
+                await actor("submit", answer=None if followers == "copy" else str(number))
+        whole = herding(Trace(actors[0].agent.team.store, "max")).row(-1, named=True)
+        assert (whole["g"], whole["duplicates"]) == pytest.approx((g, duplicates))
+
+    asyncio.run(rehearse(verified.PROTOCOL, 3, script))
+
+
+def test_an_arm_that_ends_early_or_has_no_score_distorts_no_race(server):
+    def script(request):
+        if "wait" in request.tools:
+            return call("wait")
+        return call("submit", answer="-10")
+
+    server.script = script
+    arms = [{"teams": 2}, {"team_size": 2}, {"team_size": 2, "protocol": "orchestrated"}]
+    work = pt.teamwork(server.run(count_task(), arms=arms, max_steps=20))
+    forum, orchestrated = work.overtaking["up_to"]
+    assert orchestrated < 800 < forum == 2400
+    assert work.race.filter(protocol="orchestrated")["lead"].max() == 0
+
+
+def test_news_spreads_as_often_as_agents_look():
+    task = pt.load_task("relay", stages=30, chance=0.02)
+    work = pt.teamwork(search(task, teams=8, team_size=6, max_steps=60, copy_probability=0.3))
+    curve = reach_curve(work.diffusion).filter(pl.col("delay").is_between(1, 4))
+    assert curve["share"].to_list() == pytest.approx(1 - 0.7 ** np.arange(1, 5), abs=0.09)
+    later = work.relay.filter(~pl.col("tied"), pl.col("score") > 1)
+    assert later["handed_on"].mean() == pytest.approx(5 / 6, abs=0.15)
+
+
+def test_a_team_that_never_reads_has_no_relay():
+    work = pt.teamwork(search(hill_task(), teams=2, team_size=4, max_steps=30, copy_probability=0))
+    assert work.flows.is_empty()
+    assert work.teams.select("handed_on", "joins", "delay").unique().rows() == [(0, 0, None)]
+
+
+def test_the_direction_of_a_task_changes_nothing():
+    hill = hill_task()
+    valley = hill_task(verify=lambda s: -hill.verify(s), direction="min", floor=0)
+    arms = [{"team_size": 1, "teams": 6}, {"team_size": 3, "teams": 3, "protocol": "orchestrated"}]
+    up, down = (pt.teamwork(search(task, arms=arms, max_steps=25)) for task in (hill, valley))
+    assert up.teams.equals(down.teams)
+    assert up.relay["score"].equals(-down.relay["score"])
+    assert up.race["lead"].equals(down.race["lead"])
+    assert up.checklist.equals(down.checklist)
+
+
+def test_reading_is_taxed_in_every_later_request(server):
+    post = call("post", title="t", body="x" * 20_000)
+    server.play(post, call("read_post", id=1), *[call("submit", answer="1")] * 2)
+    server.usage = {"prompt_tokens": 1000, "completion_tokens": 0, "total_tokens": 1000}
+    arms = [{"team_size": 1, "teams": 2}, {"team_size": 2}]
+    work = pt.teamwork(server.run(count_task(), arms=arms, max_steps=4))
+    assert work.teams["step_tax"].to_list() == [0.5]
+    assert 0.7 < work.teams["token_tax"][0] < 0.75  # nearly all of three requests out of four
+    assert work.overtaking.select("unit", "up_to").row(0) == ("tokens", 4000)
+
+
+@pytest.mark.parametrize(
+    "task", [hill_task(feedback="final"), hill_task(verify=lambda s: float("nan"))]
+)
+def test_a_run_with_little_to_show_says_so(task):
+    run = search(task, arms=[{"team_size": 1}, {"team_size": 2}], max_steps=3)
+    work = pt.teamwork(run)
+    assert "Independent members" in work._repr_html_()
+    assert work.checklist["met"][2] is None
+    for name in ("relay", "diffusion", "herding", "race"):
+        with contextlib.suppress(pt.errors.SetupError):
+            assert work.chart(name).to_dict()
+    with pytest.raises(ValueError, match="no team 7"):
+        pt.teamwork(run, teams=[7])
+
+
+def test_the_sweep_compares_protocols_and_the_report_shows_how_they_worked():
+    parameters = {"task": "relay", "harness": "search", "max_steps": 12, "out": "<b>pilot"}
+    parameters |= {"team_sizes": [1, 3], "agents_per_size": 6, "min_teams": 2}
+    parameters["protocol"] = ["forum", "verified", "orchestrated"]
+    papermill.execute_notebook(ROOT / "nbs/experiments/sweep.ipynb", "out.ipynb", parameters)
+    teams = pt.read_scores("<b>pilot")
+    assert teams.filter(team_size=3)["protocol"].unique_counts().to_list() == [2, 2, 2]
+    page = write_report(teams, "report.html", budget=6).read_text()
+    inside = page.partition("How the teams worked, in &lt;b&gt;pilot")[2]
+    assert (inside.count("<svg"), "Not available" in inside) == (4, False)
+    assert "teams of 3, orchestrated" in inside
+
+    Path("<b>pilot").rename("moved")
+    assert "holds no run.json" in write_report(teams, "report.html", budget=6).read_text()
+
+
+def test_a_launch_is_advised_by_a_pilot_of_the_same_task(capsys):
+    Path("runs/broken").mkdir(parents=True)
+    Path("runs/broken/run.json").write_text("{")
+    search("relay_sparse", teams=8, max_steps=30, out="runs/pilot")
+    search("relay", teams=8, max_steps=5)
+    search("relay", team_size=2, max_steps=40)
+    assert "may not help" not in capsys.readouterr().err
+
+    form = Form(Shelf(Path("runs")), Painter(tick=None), started=None)
+    form.task.value = "relay_sparse"
+    form.refresh()
+    assert "little partial progress" in form.summary.value
+
+    assert search("relay_sparse", team_size=2, max_steps=1).status == "finished"
+    assert "to judge by the run pilot.\nDensity" in capsys.readouterr().err

@@ -1,0 +1,89 @@
+"""The installed `parallel-teams` command."""
+
+import json
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from helpers import until
+
+import parallel_teams as pt
+from parallel_teams.widgets.form import papermill_command, python_call, three_shapes
+
+BIN = Path(sys.executable).parent
+
+
+def cli(*words, code=0):
+    done = subprocess.run([BIN / "parallel-teams", *words], capture_output=True, text=True)
+    assert done.returncode == code, done.stderr
+    assert "Traceback" not in done.stderr
+    return done.stdout + done.stderr
+
+
+def test_init_run_verify_and_report():
+    cli("init")
+    Path("settings.ini").write_text("[run]\nharness = search\n")
+    assert "All the files are there" in cli("init")
+    arms = '[{"team_size": 1, "teams": 3}, {"team_size": 2, "teams": 2}]'
+    assert "finished" in cli("run", "example_task", "--arms", arms, "--max-steps=4", "--out", "[a]")
+    state = json.loads(cli("status", "[a]", "--json"))
+    assert [team["steps"] for team in state["teams"]] == [4, 4, 4, 8, 8]
+    assert f"valid: {state['best']['score']:.10g}" in cli("verify", "example_task", "[a]/best")
+    assert "does not exist" in cli("verify", "example_task", ".", code=1)
+    assert "35 steps" in cli("resume", "[a]", "--max-steps", "5")
+    assert "can only raise" in cli("resume", "[a]", "--max-steps", "2", code=2)
+    cli("report", "[a]", "--budget", "4")
+    assert "teams of 2" in Path("report.html").read_text()
+    assert "groundwater" in cli("tasks")
+
+
+def test_a_run_is_stopped_from_another_terminal():
+    words = ["run", "groundwater", "--harness", "search", "--minutes", "5"]
+    waiting = subprocess.Popen([BIN / "parallel-teams", *words, "--out", "a"])
+    folder = cli(*words, "--detach").strip()
+    until(lambda: Path("a/events.jsonl").exists())
+    assert "running" in cli("status", folder)
+    assert all("stopped" in cli("stop", each) for each in ("a", folder))
+    assert waiting.wait(60) == 3
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("run groundwatr", "Did you mean 'groundwater'"),
+        ("run groundwater --harness search --teams lots", "valid integer"),
+        ("run groundwater --max 5", "unrecognized arguments"),
+        ("status nowhere", "holds no run.json"),
+        ("report nowhere.csv", "does not exist"),
+        ("", "COMMAND"),
+    ],
+)
+def test_bad_input_exits_with_2_and_the_cause(words, cause):
+    assert cause in cli(*words.split(), code=2)
+
+
+def test_feedback_cannot_drive_the_terminal(task_folder):
+    (task_folder / "verify.py").write_text(
+        "from parallel_teams import Invalid\ndef verify(s): raise Invalid('\\x1b[2Jgone')"
+    )
+    Path("answer.json").touch()
+    assert r"\x1b[2Jgone" in cli("verify", task_folder, ".", code=1)
+
+
+def test_help_loads_no_heavy_library():
+    command = [sys.executable, "-X", "importtime", BIN / "parallel-teams", "--help"]
+    loaded = subprocess.run(command, capture_output=True, text=True, check=True).stderr.split()
+    assert "argparse" in loaded
+    assert not {"polars", "numpy", "litellm", "altair", "ipywidgets"} & set(loaded)
+
+
+def test_the_code_that_the_lab_shows_starts_the_same_run():
+    cli("init")
+    task = str(Path("example_task").rename("it's $(a) task"))
+    arguments = {"harness": "search", "arms": three_shapes(2, 2, 1), "max_steps": 3, "seed": 4}
+    exec(python_call(task, arguments), names := {"pt": pt})
+    command = f"{shlex.quote(str(BIN))}/{papermill_command(task, arguments)} -p out batch"
+    subprocess.run(command, shell=True, check=True)
+    assert pt.load("batch").submissions["score"].equals(names["run"].submissions["score"])

@@ -1,0 +1,91 @@
+"""The package as a whole: its names, its layers, and its notebooks."""
+
+import ast
+import json
+import pkgutil
+import re
+import subprocess
+import sys
+from importlib.util import resolve_name
+
+import papermill
+from helpers import ROOT, call
+
+import parallel_teams as pt
+from parallel_teams.compat import OLD_MODULES
+
+
+def test_no_module_hides_a_public_name():
+    assert not {module.name for module in pkgutil.iter_modules(pt.__path__)} & set(pt.__all__)
+
+
+def test_no_harness_imports_mcp_before_it_is_served():
+    modules = ", ".join(f"parallel_teams.harnesses.{name}" for name in ("codex", "llm", "search"))
+    code = f"import sys, {modules}; sys.exit('mcp' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+def chapters():
+    """Each module's notebook, in the order of reading."""
+    for path in sorted(ROOT.glob("nbs/[0-9]*/*.ipynb")):
+        yield re.search(r"default_exp ([\w.]+)", path.read_text())[1], path
+
+
+def imported_modules(module):
+    """The names under our package that a module imports, even inside a function."""
+    file = ROOT / "parallel_teams" / f"{module.replace('.', '/')}.py"
+    package = f"parallel_teams.{module}".rpartition(".")[0]
+    for node in ast.walk(ast.parse(file.read_text())):
+        if isinstance(node, ast.ImportFrom):
+            above = resolve_name("." * node.level + (node.module or ""), package)
+            names = above, *(f"{above}.{alias.name}" for alias in node.names)
+            yield from (n.partition(".")[2] for n in names if n.startswith("parallel_teams."))
+
+
+def test_a_chapter_imports_only_from_earlier_ones():
+    place = {module: n for n, (module, _) in enumerate(chapters())}
+    uses = {(module, used) for module in place for used in imported_modules(module)}
+    assert not {used for _, used in uses} & OLD_MODULES
+    upward = {(module, used) for module, used in uses if place.get(used, 0) > place[module]}
+    # Both are inside a function, and happen only when a run needs them.
+    assert upward == {("runs.runner", "cluster.placement"), ("runs.launch", "analysis.teamwork")}
+
+    readers = {"errors", "markup", "verdicts", "status", "store", "analysis"}
+    readers |= {"runs.folder", "runs.frames", "runs.charts", "runs.handle"}
+    for module, used in uses:
+        if module.startswith("analysis.") and used in place:
+            assert {used, used.partition(".")[0]} & readers, (module, used)
+
+
+def test_the_tests_have_the_folders_of_the_notebooks():
+    subjects = {path.parent.name[3:] for _, path in chapters()}
+    tested = {path.parent.name for path in ROOT.glob("tests/*/test_*.py")}
+    assert tested - subjects == {"package"}
+
+
+def test_sql_is_only_in_the_store():
+    query = re.compile(r"\bSELECT\b|\bPRAGMA\b|store\.(rows|select)\(")
+    files = ROOT.glob("parallel_teams/**/*.py")
+    assert {file.parent.name for file in files if query.search(file.read_text())} == {"store"}
+
+
+def test_the_run_notebook_ends_with_a_winner_a_table_and_a_chart(server):
+    answer = {"amplitude": 2.4, "damping": 0.21, "frequency": 4.3, "phase": -0.8}
+    server.script = lambda request: call("submit", answer=answer)
+    parameters = {
+        "task": str(ROOT / "data/example_task"),
+        "teams": 2,
+        "team_size": 2,
+        "max_steps": 2,
+    }
+    notebook = papermill.execute_notebook(
+        ROOT / "nbs/experiments/run.ipynb",
+        "out.ipynb",
+        parameters | server.settings,
+        progress_bar=False,
+    )
+    winner, table, chart = (json.dumps(cell.outputs) for cell in notebook.cells[-3:])
+    assert "Winner:    0 (held out: 0)" in winner
+    assert "from 8 submissions by search agents" in winner
+    assert "holdout_score" in table
+    assert "image/svg+xml" in chart

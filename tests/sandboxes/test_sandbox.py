@@ -1,0 +1,269 @@
+"""Every promise of the sandbox, tried from the inside."""
+
+import asyncio
+import os
+import socket
+import subprocess
+import sys
+import time
+import zipfile
+from pathlib import Path
+
+import pytest
+from helpers import ROOT, count_task, processes_with, unique_seconds, until
+
+from parallel_teams.errors import SetupError
+from parallel_teams.sandboxes._base import covers, make_sandbox
+from parallel_teams.sandboxes._shell import open_shell
+
+CONTAINER = pytest.param("container", marks=pytest.mark.container)
+confined = pytest.mark.parametrize("kind", ["bubblewrap", CONTAINER])
+
+
+@pytest.fixture
+def shell(tmp_path):
+    """Makes a shell for a task, as a blocking function."""
+    shells = []
+
+    def make(kind="bubblewrap", hidden=(), **settings):
+        task = count_task(**settings)
+        sandbox = make_sandbox(kind, task, task, hidden)
+        sandbox.prepare()
+        sandbox.init_workspace(workspace := tmp_path / f"workspace{len(shells)}")
+        shells.append(live := open_shell(sandbox, workspace))
+
+        def run(command, timeout=30):
+            return loop.run(live.run(command, timeout))
+
+        run.close, run.workspace = lambda: loop.run(live.close()), workspace
+        return run
+
+    with asyncio.Runner() as loop:
+        yield make
+        for live in shells:
+            loop.run(live.close())
+
+
+@pytest.mark.filterwarnings("ignore:sandbox=")
+@pytest.mark.parametrize("kind", ["bubblewrap", CONTAINER, "none"])
+class TestEveryKind:
+    def test_output_and_exit_code(self, shell, kind):
+        outcome = shell(kind)("echo é; echo err >&2; printf '\\xff'; exit 7")
+        assert (outcome.output, outcome.returncode) == ("é\nerr\n\ufffd", 7)
+
+    def test_long_output_is_cut_in_the_middle(self, shell, kind):
+        output = shell(kind)("seq 1000000").output
+        assert output.startswith("1\n2\n")
+        assert output.endswith("999999\n1000000\n")
+        assert "6,872,896 bytes cut from the middle" in output
+
+    def test_endless_output_times_out(self, shell, kind):
+        run = shell(kind)
+        outcome = run("yes", timeout=0.5)
+        assert outcome.timed_out
+        assert len(outcome.output) < 17_000
+        assert run("echo next").output == "next\n"
+
+    def test_a_background_job_lives_on_and_stays_out_of_later_output(self, shell, kind):
+        run = shell(kind)
+        job = "(until [ -e go ]; do sleep 0.02; done; seq 100000; touch done) & echo started"
+        assert run(job).output == "started\n"
+        assert run("sleep 30", timeout=0.2).timed_out
+        assert run("touch go; until [ -e done ]; do sleep 0.02; done; echo ok").output == "ok\n"
+
+    def test_a_command_longer_than_an_argument_may_be(self, shell, kind):
+        assert shell(kind)(f"wc -c <<E\n{'x' * 300_000}\nE").output.strip() == "300001"
+
+    def test_variables_are_clean(self, shell, kind, monkeypatch):
+        monkeypatch.setenv("SOME_TOKEN", "tok-93817")
+        assert "tok-93817" not in shell(kind)("env").output
+
+    def test_data_appears_in_the_workspace(self, shell, kind, tmp_path):
+        (tmp_path / "corpus").mkdir()
+        (tmp_path / "corpus/a.txt").write_text("words")
+        assert shell(kind, data="corpus")("cat corpus/a.txt").output == "words"
+
+    def test_closing_ends_background_jobs(self, shell, kind):
+        run, seconds = shell(kind), unique_seconds()
+        run(f"sleep {seconds} & sleep 0.2")
+        assert processes_with(seconds)
+        run.close()
+        time.sleep(0.2)
+        assert not processes_with(seconds)
+
+
+@confined
+def test_a_timeout_kills_what_detached(shell, kind):
+    run, seconds = shell(kind), unique_seconds()
+    escape = f"(setsid env -i nohup sleep {seconds} >/dev/null 2>&1 &); echo before; sleep 60"
+    outcome = run(escape, timeout=0.5)
+    assert (outcome.timed_out, outcome.output) == (True, "before\n")
+    assert not processes_with(seconds)
+
+
+@confined
+def test_nothing_outlives_the_shell(shell, kind):
+    run, seconds = shell(kind), unique_seconds()
+    run(f"(setsid sleep {seconds} &); sleep 0.2")
+    assert processes_with(seconds)
+    run.close()
+    assert not processes_with(seconds)
+
+
+@confined
+def test_a_command_cannot_break_the_shell(shell, kind):
+    run = shell(kind)
+    # The signals go to a process namespace of the sandbox's own, which the first line proves.
+    assert run("readlink /proc/self/ns/pid").output.strip() != str(
+        Path("/proc/self/ns/pid").readlink()
+    )
+    for command in ("kill -9 $PPID", "kill -9 $$", "kill -STOP $$", "exec cat", "echo 'open"):
+        run(command, timeout=0.5)
+        assert run("echo alive").output == "alive\n", command
+
+
+def test_a_killed_sandbox_is_replaced(shell):
+    run = shell()
+    run("echo kept > file")
+    for process in processes_with(str(run.workspace)):
+        process.kill()
+    time.sleep(0.2)
+    assert run("true").returncode is None
+    assert run("cat file").output == "kept\n"
+
+
+@confined
+def test_the_launchers_variables_are_not_in_proc(shell, kind, monkeypatch):
+    monkeypatch.setenv("SOME_TOKEN", "tok-93817")
+    output = shell(kind)("cat /proc/*/environ /proc/*/cmdline").output
+    assert "PATH=" in output
+    assert "tok-93817" not in output
+
+
+@confined
+def test_private_places_are_absent(shell, kind, task_folder):
+    run = shell(kind)
+    for path in (task_folder, ROOT / "nbs", Path(sys.prefix, "pyvenv.cfg")):
+        assert run(f"ls {path}").returncode, path
+    assert kind == "container" or run("ls /etc/shadow").returncode  # an image has its own
+    here = {path.name for path in Path.home().iterdir()}
+    seen = set(run(f"ls -A {Path.home()} 2>/dev/null").output.split())
+    the_images = {".bashrc", ".profile", ".ssh"} if kind == "container" else set()
+    assert seen & here <= {*Path(sys.base_prefix).parts, *the_images}
+
+
+@confined
+def test_no_package_of_the_launcher_can_be_found(shell, kind):
+    """The last name is a system file, to show that the search finds what is there."""
+    names = "-name groundwater.py -o -name groundwater.ipynb -o -name litellm -o -name ld.so.conf"
+    found = shell(kind)(
+        f"find / -path /proc -prune -o \\( {names} \\) -print 2>/dev/null", timeout=300
+    )
+    assert {Path(line).name for line in found.output.splitlines()} == {"ld.so.conf"}
+
+
+def test_secrets_inside_a_mount_are_covered_under_every_name(tmp_path):
+    secret = tmp_path / "usr/lib/site-packages"
+    (secret / "inner").mkdir(parents=True)
+    (tmp_path / "lib").symlink_to("usr/lib")
+    mounts = {Path("/usr"): tmp_path / "usr", Path("/lib"): tmp_path / "lib"}
+    covered = list(covers(mounts, [secret, secret / "inner", tmp_path]))
+    assert covered == [Path("/usr/lib/site-packages"), Path("/lib/site-packages")]
+
+
+@confined
+def test_a_run_folder_inside_the_data_is_covered(shell, kind, tmp_path):
+    (tmp_path / "corpus/run").mkdir(parents=True)
+    (tmp_path / "corpus/run/team.db").touch()
+    outcome = shell(kind, data="corpus", hidden=[tmp_path / "corpus/run"])("find corpus")
+    assert outcome.output.split() == ["corpus", "corpus/run"]
+
+
+@confined
+def test_only_the_workspace_and_temp_are_writable(shell, kind, tmp_path):
+    (tmp_path / "corpus").mkdir()
+    run = shell(kind, data="corpus")
+    assert run("touch a /tmp/b").returncode == 0
+    for path in ("corpus/x", "/usr/x", "/x", "$(dirname $(which python))/x", "${CONTROL:-/run}/x"):
+        assert "Read-only" in run(f"touch {path}").output, path
+    assert run("grep CapEff /proc/self/status").output.split()[1] == "0" * 16
+    assert shell(kind)("ls /tmp/b").returncode
+
+
+@confined
+def test_there_is_no_network_device_but_a_loopback(shell, kind):
+    assert shell(kind)("tail -n +3 /proc/net/dev | cut -d: -f1").output.split() == ["lo"]
+
+
+@confined
+def test_a_tasks_variables_arrive_as_text(shell, kind):
+    assert shell(kind, variables={"A": "$(id) 'b'"})('echo "$A"').output == "$(id) 'b'\n"
+
+
+@pytest.mark.parametrize("network", [False, True])
+def test_the_network_is_there_only_when_asked_for(shell, network):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        outcome = shell(network=network)(f"echo > /dev/tcp/127.0.0.1/{listener.getsockname()[1]}")
+    assert (outcome.returncode == 0) is network
+
+
+def test_cpus_and_memory_are_honoured(shell):
+    run = shell(cpus=1, memory_mb=200)
+    assert run("nproc").output == "1\n"
+    assert run("python -c 'bytearray(50 << 20)'").returncode == 0
+    assert "MemoryError" in run("python -c 'bytearray(400 << 20)'").output
+
+
+@pytest.mark.parametrize("need", [{"gpus": 1000}, {"image": "debian"}, {"cpus": 10**6}])
+def test_a_need_that_cannot_be_met_is_refused_by_name(shell, need):
+    with pytest.raises(SetupError, match=f"asks for {next(iter(need))}"):
+        shell(**need)
+
+
+def test_requirements_are_built_once_and_read_only(shell, tmp_path, monkeypatch, capfd):
+    wheel = tmp_path / "tinylib-1.0-py3-none-any.whl"
+    with zipfile.ZipFile(wheel, "w") as archive:
+        info = "tinylib-1.0.dist-info"
+        archive.writestr("tinylib.py", "VALUE = 17")
+        archive.writestr(f"{info}/METADATA", "Metadata-Version: 2.1\nName: tinylib\nVersion: 1.0\n")
+        archive.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n")
+        archive.writestr(f"{info}/RECORD", "")
+    monkeypatch.setenv("PIP_FIND_LINKS", str(tmp_path))
+    shell(requirements=["tinylib"])
+    wheel.unlink()
+    run = shell(requirements=["tinylib"])
+    assert capfd.readouterr().err.count("Installing") == 1
+    assert run("python -c 'import tinylib; print(tinylib.VALUE)'").output == "17\n"
+    assert "Read-only" in run("python -c 'import tinylib; open(tinylib.__file__, \"w\")'").output
+    with pytest.raises(SetupError, match="could not install"):
+        shell(requirements=["tinylib==2"])
+
+
+def test_a_missing_or_blocked_bubblewrap_names_the_cure(shell, tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(SetupError, match="install bubblewrap"):
+        shell()
+    (tmp_path / "bwrap").write_text("#!/bin/sh\necho 'bwrap: uid map: denied' >&2; exit 1")
+    (tmp_path / "bwrap").chmod(0o755)
+    with pytest.raises(SetupError, match=r"uid map: denied\nIt needs user namespaces"):
+        shell()
+
+
+@confined
+def test_a_sandbox_dies_with_its_launcher(tmp_path, kind):
+    seconds = unique_seconds()
+    script = f"""
+import asyncio, os, pathlib, parallel_teams as pt
+from parallel_teams.sandboxes._base import make_sandbox
+from parallel_teams.sandboxes._shell import open_shell
+async def main():
+    task = pt.Task(instruction="x", verify=len)
+    shell = open_shell(make_sandbox("{kind}", task, task), pathlib.Path.cwd())
+    await shell.run("sleep {seconds} & touch started", 30)
+    asyncio.get_running_loop().call_later(0.3, os.kill, os.getpid(), 9)
+    await shell.run("sleep {seconds}", 30)
+asyncio.run(main())
+"""
+    subprocess.run([sys.executable, "-c", script], env={**os.environ, "TMPDIR": str(tmp_path)})
+    assert (tmp_path / "started").exists()
+    until(lambda: not processes_with(seconds), 20)

@@ -1,0 +1,240 @@
+"""A cosmetic edit keeps a task's fingerprint, and a change of scoring changes it."""
+
+import json
+import os
+import runpy
+import shutil
+import subprocess
+import sys
+from itertools import count
+from pathlib import Path
+
+import polars as pl
+import pytest
+from helpers import ROOT, search
+
+import parallel_teams as pt
+from parallel_teams import cache, plugins
+from parallel_teams.errors import SetupError
+from parallel_teams.runs.saved import manifest_of
+from parallel_teams.settings import Settings
+from parallel_teams.verifier.fingerprint import SOURCE, code_parts, fingerprint
+from parallel_teams.verifier.legacy_fingerprint import legacy_fingerprint
+
+RELEASED = json.loads((ROOT / "tests/data/released/fingerprints.json").read_text())
+CELL = """
+import functools, json, re
+from dataclasses import dataclass
+import numpy as np, polars as pl
+import parallel_teams as pt
+
+TARGET, UNUSED = 3, 1
+WEIGHTS = np.array([1.0, 2.0])
+TABLE = pl.DataFrame({"bonus": [5]})
+WORDS, PATTERN = {"left", "right", "up"}, re.compile("a+")
+
+@functools.cache
+def penalty(size, power=2):
+    return size**power if size < 9 else penalty(size - 1)
+
+@dataclass
+class Judge:
+    scale: float
+
+    @property
+    def offset(self):
+        return 7
+
+    def __call__(self, x):
+        return self.scale * x + self.offset
+
+def make(judge):
+    def verify(submission):
+        x = json.loads((submission.path / "answer.json").read_text())["x"]
+        extra = TABLE["bonus"][0] + len(WORDS) + bool(PATTERN.match("b"))
+        return judge(extra - sum(w * penalty(abs(x - TARGET)) for w in WEIGHTS))
+    return verify
+
+def shout(agent, text: str):
+    "Tell everyone."
+    return text * TARGET
+
+task = pt.Task(instruction="Guess.", verify=make(Judge(0.5)), space={"x": [0, 10]})
+protocol = pt.Protocol(name="loud", tools=[shout])
+"""
+COSMETIC = {
+    "a comment": ("def make", "\n# Built here.\n\ndef make"),
+    "a docstring": ("(submission):", '(submission):\n        """Scores it."""'),
+    "an annotation": ("(submission):", "(submission: object) -> float:"),
+    "quotes and line breaks": ('["bonus"][0]', "[\n'bonus'\n][0]"),
+    "an unused variable": ("= 3, 1", "= 3, 2"),
+    "the order of a set": ('"left", "right"', '"right", "left"'),
+}
+SCORING = {
+    "a constant": ("= 3, 1", "= 4, 1"),
+    "an array": ("2.0]", "2.5]"),
+    "a frame": ("[5]", "[6]"),
+    "a set": ('"up"', '"down"'),
+    "a pattern": ('"a+"', '"b+"'),
+    "a helper": ("size**power", "size*power"),
+    "a default": ("power=2", "power=3"),
+    "a field of an object": ("Judge(0.5)", "Judge(0.6)"),
+    "a property": ("return 7", "return 8"),
+    "a method": ("* x +", "* x -"),
+}
+_cells = count()
+
+
+def run_cell(old="", new=""):
+    assert old in CELL
+    (file := Path(f"cell{next(_cells)}.py")).write_text(CELL.replace(old, new))
+    return runpy.run_path(str(file.absolute()), run_name="__main__")
+
+
+@pytest.mark.parametrize("edit", COSMETIC | SCORING)
+def test_only_an_edit_to_the_scoring_changes_a_notebook_verifier(edit):
+    edited = run_cell(*(COSMETIC | SCORING)[edit])["task"]
+    assert (fingerprint(edited) == fingerprint(run_cell()["task"])) == (edit in COSMETIC)
+
+
+def test_a_notebook_verifier_is_the_same_in_another_process():
+    show = "from parallel_teams.verifier.fingerprint import fingerprint as f; print(f(task))"
+    Path("script.py").write_text(CELL + show)
+    variables = os.environ | {"PYTHONHASHSEED": "1"}
+    printed = subprocess.check_output([sys.executable, "script.py"], env=variables, text=True)
+    assert printed.strip() == fingerprint(run_cell()["task"])
+
+
+def test_lambdas_and_functions_with_no_source_are_told_apart():
+    near, far = (lambda s: 1), (lambda s: 2)
+    typed = [eval(f"lambda s: {n}") for n in (3, 4, 4)]
+    tasks = [pt.Task(instruction="Guess.", verify=each) for each in (near, far, *typed)]
+    assert len(set(map(fingerprint, tasks))) == 4
+
+
+def test_a_protocols_tools_count_by_their_code_values_and_descriptions():
+    def tuning(*edit):
+        cell = run_cell(*edit)
+        return manifest_of(cell["task"], Settings(own_protocols=[cell["protocol"]])).tuning
+
+    assert tuning() == tuning("    return text", "    # Louder.\n    return text")
+    for edit in (("= 3, 1", "= 4, 1"), ("everyone", "someone"), ("text: str", "text: int")):
+        assert tuning(*edit) != tuning()
+
+
+def test_a_changed_constant_is_never_picked_up_as_the_old_run():
+    folder, settings = Path("private"), {"harness": "search", "max_steps": 1, "out": "run"}
+    folder.mkdir()
+
+    def task(*edit):
+        return run_cell(*edit)["task"].model_copy(update={"folder": folder.absolute()})
+
+    first = pt.start_or_resume(task(), **settings).wait(progress=False)
+    (folder / "cache.txt").touch()
+    assert pt.start_or_resume(task(*COSMETIC["a comment"]), **settings).path == first.path
+    with pytest.raises(SetupError, match="with another `task`"):
+        pt.start_or_resume(task(*SCORING["a constant"]), **settings)
+
+
+def test_a_verifier_in_a_module_counts_with_the_modules_that_it_imports(monkeypatch):
+    Path("limits_of_mine.py").write_text("TOP = 5\n")
+    code = (
+        "import time\nSTARTED = time.time()\ndef verify(s):\n    from limits_of_mine import TOP\n"
+    )
+    Path("judge_of_mine.py").write_text(code + "    return TOP\n")
+    monkeypatch.syspath_prepend(Path.cwd())
+    task = pt.Task(
+        instruction="Go.", verify=__import__("judge_of_mine").verify, space={"x": [0, 1]}
+    )
+    before, run = fingerprint(task), search(task, max_steps=1)
+
+    Path("limits_of_mine.py").write_text("TOP = 5  # at most\n")
+    assert fingerprint(task) == before
+    assert pt.resume(run, max_steps=2, progress=False).status == "finished"
+    Path("limits_of_mine.py").write_text("TOP = 6\n")
+    assert fingerprint(task) != before
+    with pytest.raises(SetupError, match="has changed since the run began: the module limits_of"):
+        pt.resume(run, max_steps=3, progress=False)
+
+
+@pytest.fixture
+def folder(task_folder):
+    (task_folder / "data").mkdir()
+    (task_folder / "data/labels.txt").write_text("cat")
+    (task_folder / "workspace/start.py").write_text("x = 1")
+    (task_folder / "task.toml").write_text('data = "data"\n[space]\nx = [0, 1]\n')
+    return task_folder
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new", "same"),
+    [
+        ("verify.py", "\n", "  # so\r\n", True),
+        ("task.toml", 'data = "data"', "# Ours.\ndata='data'", True),
+        ("instruction.md", "number.", "number.\r\n", True),
+        ("verify.py", "-abs", "+abs", False),
+        ("hidden.txt", "7", "8", False),
+        ("data/labels.txt", "cat", "dog", False),
+        ("workspace/start.py", "1", "1  # try 731942", False),
+    ],
+)
+def test_only_an_edit_that_can_matter_changes_a_folder(folder, name, old, new, same):
+    before, file = fingerprint(pt.load_task(folder)), folder / name
+    times = file.stat().st_atime_ns, file.stat().st_mtime_ns
+    file.write_bytes(file.read_bytes().replace(old.encode(), new.encode()))
+    os.utime(file, ns=times)
+    assert (fingerprint(pt.load_task(folder)) == before) == same
+
+
+def test_large_data_is_read_once_and_again_after_an_edit(folder, monkeypatch):
+    read, sha256 = [], cache._sha256
+    monkeypatch.setattr(cache, "_sha256", lambda file: read.append(file.name) or sha256(file))
+    monkeypatch.setattr(cache, "WORTH_KEEPING", 0)
+    monkeypatch.setattr(cache, "SETTLED_SECONDS", -1)
+    task = pt.load_task(folder)
+    before = fingerprint(task)
+    assert (fingerprint(task), read.count("labels.txt")) == (before, 1)
+    Path("new").write_text("dog")
+    Path("new").replace(folder / "data/labels.txt")
+    assert fingerprint(task) != before
+
+
+def test_an_edit_is_seen_after_a_kill_that_came_before_the_first_event(folder):
+    (folder / "verify.py").write_text("def verify(submission):\n    return 1\n")
+    run = search(folder, max_steps=1)
+    for name in ("teams", "best"):
+        shutil.rmtree(run.path / name)
+    (run.path / "events.jsonl").unlink()
+    (folder / "data/labels.txt").write_text("dog")
+    with pytest.raises(SetupError, match=r"has changed since the run began: data/labels\.txt"):
+        pt.resume(run, progress=False)
+
+
+@pytest.mark.parametrize("name", RELEASED["scoring"])
+def test_a_bundled_scorer_is_the_released_one(name):
+    """If this fails and every score is as it was, add a row to `SAME_SCORING`."""
+    module = plugins.find("task", name.removesuffix("_sparse"))
+    scorer = object.__new__(module.Locks if "relay" in name else module.Scorer)
+    task = pt.Task(instruction="Any.", verify=scorer)
+    task = task.model_copy(update={"move": getattr(scorer, "move", None)})
+    assert code_parts(task)[SOURCE] == RELEASED["scoring"][name]
+
+
+@pytest.mark.parametrize("name", RELEASED["whole"])
+def test_a_released_fingerprint_is_still_recognised(name):
+    bundled = name in plugins.names("task")
+    task = pt.load_task(name if bundled else f"{ROOT}/tests/formats/{name}")
+    assert legacy_fingerprint(task) == RELEASED["whole"][name]
+    assert not bundled or fingerprint(task) == RELEASED["whole"][name]
+
+
+def test_old_rows_join_a_new_pool_only_if_it_is_clear_which():
+    def pools(*rows):
+        schema = ["fingerprint", "legacy_fingerprint", "limits"]
+        frame = pl.DataFrame([*rows, *rows], schema=schema, orient="row")
+        curve = pt.selection_curve(frame.with_row_index("score"), [1])
+        return dict(curve.select("fingerprint", "pool").rows())
+
+    old, new, edited = ("old", None, "max_cost=5"), ("new", "old", None), ("edited", "old", None)
+    assert pools(old, new) == {"new": 4}
+    assert pools(old, new, edited) == {"old": 2, "new": 2, "edited": 2}
