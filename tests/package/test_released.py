@@ -3,6 +3,7 @@
 import inspect
 import json
 import pickle
+import re
 import runpy
 import shutil
 import sys
@@ -134,6 +135,6 @@ def test_every_old_path_leads_to_a_module_and_hides_none():
 
 @pytest.mark.parametrize("name", PICKLED)
 def test_a_class_that_a_released_launch_pickles_has_its_name_and_fields(name):
-    module, _, cls = name.rpartition(".")
-    found = pickle.loads(f"cparallel_teams.{module}\n{cls}\n.".encode())
+    module, cls = re.fullmatch(r"([a-z_.]+)\.(.+)", name).groups()
+    found = pickle.loads(f"\x80\x04cparallel_teams.{module}\n{cls}\n.".encode("latin-1"))
     assert list(inspect.signature(found).parameters) == PICKLED[name]
