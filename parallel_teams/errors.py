@@ -25,8 +25,8 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> SetupError:
     """The error for a name that is not among the known ones."""
     choices = sorted(known)
     near = difflib.get_close_matches(str(name).lower(), choices, n=1, cutoff=0.7)
-    cure = f"Did you mean {near[0]!r}?" if near else f"Choose from: {', '.join(choices)}."
-    return SetupError(f"Unknown {kind} {name!r}. {cure}")
+    hint = f"Did you mean {near[0]!r}?" if near else f"Choose from: {', '.join(choices)}."
+    return SetupError(f"Unknown {kind} {name!r}. {hint}")
 
 # %% ../nbs/01_core/01_errors.ipynb #9096a1e8
 def whole(value: Any, name: str) -> int:

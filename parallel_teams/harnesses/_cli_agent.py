@@ -24,12 +24,7 @@ from parallel_teams.harnesses._cli_session import (
     refused,
 )
 from ._context import History, compact, make_room, put_notes
-from parallel_teams.harnesses._conversation import (
-    Conversation,
-    check_model,
-    every_tool,
-    run_agent,
-)
+from ._conversation import Conversation, check_model, every_tool, run_agent
 from ..models.client import TEMPLATE_TOKENS, Model, ModelError, Reply, size_of
 from ..models.connect import connect, probe
 from ..models.tool_formats import NativeCalls, ToolCall

@@ -24,17 +24,17 @@ from ._cli_queue import ModelRequest, RequestQueue, ToolRequest
 from ..protocol import Tool
 
 # %% ../../nbs/07_other_harnesses/04_cli_gateway.ipynb #7be19193
-def _line(context: ServerRequestContext[Any, Any]) -> RequestQueue:
+def _queue(context: ServerRequestContext[Any, Any]) -> RequestQueue:
     assert context.request
-    line: RequestQueue = context.request.scope["line"]
-    return line
+    queue: RequestQueue = context.request.scope["queue"]
+    return queue
 
 
 async def _list_tools(context: ServerRequestContext[Any, Any], _: object) -> types.ListToolsResult:
     return types.ListToolsResult(
         tools=[
             types.Tool(name=each.name, description=each.description, input_schema=each.parameters)
-            for each in _line(context).tools
+            for each in _queue(context).tools
         ]
     )
 
@@ -42,44 +42,44 @@ async def _list_tools(context: ServerRequestContext[Any, Any], _: object) -> typ
 async def _call_tool(
     context: ServerRequestContext[Any, Any], call: types.CallToolRequestParams
 ) -> types.CallToolResult:
-    result = await _line(context).ask(ToolRequest(call.name, call.arguments or {}))
+    result = await _queue(context).ask(ToolRequest(call.name, call.arguments or {}))
     content = types.TextContent(type="text", text=result or "")
     return types.CallToolResult(content=[content], is_error=result is None)
 
 # %% ../../nbs/07_other_harnesses/04_cli_gateway.ipynb #fffbca59
 class Gateway:
     def __init__(self, url: str) -> None:
-        self.url, self._lines = url, dict[str, RequestQueue]()
+        self.url, self._queues = url, dict[str, RequestQueue]()
         tools = Server("parallel_teams", on_list_tools=_list_tools, on_call_tool=_call_tool)
         self.mcp = StreamableHTTPSessionManager(tools, stateless=True, json_response=True)
 
     @contextmanager
-    def line(self, tools: Sequence[Tool]) -> Iterator[RequestQueue]:
-        """A new line. Its token is good until the block ends."""
-        line = RequestQueue(tools)
-        self._lines[f"Bearer {line.token}"] = line
+    def queue(self, tools: Sequence[Tool]) -> Iterator[RequestQueue]:
+        """A new queue. Its token is good until the block ends."""
+        queue = RequestQueue(tools)
+        self._queues[f"Bearer {queue.token}"] = queue
         try:
-            yield line
+            yield queue
         finally:
-            del self._lines[f"Bearer {line.token}"]
-            line.close()
+            del self._queues[f"Bearer {queue.token}"]
+            queue.close()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
-        if not (line := self._lines.get(request.headers.get("authorization", ""))):
+        if not (queue := self._queues.get(request.headers.get("authorization", ""))):
             await Response(status_code=401)(scope, receive, send)
         elif request.method != "POST":
             await Response(status_code=405)(scope, receive, send)
         elif scope["path"] == "/mcp":
-            await self.mcp.handle_request({**scope, "line": line}, receive, send)
+            await self.mcp.handle_request({**scope, "queue": queue}, receive, send)
         else:
             with suppress(ClientDisconnect):
-                events = await line.ask(ModelRequest(await request.body()))
+                events = await queue.ask(ModelRequest(await request.body()))
                 status = 410 if events is None else 200
                 await Response(events, status, media_type="text/event-stream")(scope, receive, send)
 
 # %% ../../nbs/07_other_harnesses/04_cli_gateway.ipynb #d358de3b
-class _Guest(uvicorn.Server):
+class _EmbeddedServer(uvicorn.Server):
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
         yield
@@ -99,7 +99,7 @@ async def open_gateway() -> AsyncIterator[Gateway]:
         timeout_keep_alive=10**9,
         timeout_graceful_shutdown=2,
     )
-    server = _Guest(config)
+    server = _EmbeddedServer(config)
 
     async def serve() -> None:
         async with gateway.mcp.run():

@@ -106,7 +106,7 @@ async def _summary(
             return str(reply.message.get("content") or "").strip(), reply.usage
     return "", Usage()
 
-
+# %% ../../nbs/06_agent_loop/06_context.ipynb #0fb984e8
 def _forum_position(agent: Agent) -> str:
     if not (titles := agent.team.forum.titles(agent.number)) or "list_posts" not in agent.tools:
         return ""

@@ -12,12 +12,7 @@ from contextlib import asynccontextmanager
 from functools import cache
 
 from ._context import compact, make_room
-from parallel_teams.harnesses._conversation import (
-    Conversation,
-    check_model,
-    every_tool,
-    run_agent,
-)
+from ._conversation import Conversation, check_model, every_tool, run_agent
 from ..models.client import Model, ModelError
 from ..models.connect import connect, probe
 from ..models.tool_formats import JsonCalls, NativeCalls, ToolFormat

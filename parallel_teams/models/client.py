@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['PATIENCE_SECONDS', 'DEFAULT_MAX_TOKENS', 'TEMPLATE_TOKENS', 'AT_WORK_SECONDS', 'load_litellm', 'InlineExecutor',
-           'ModelError', 'size_of', 'Reply', 'Model']
+           'ModelError', 'as_model_error', 'size_of', 'Reply', 'Model']
 
 # %% ../../nbs/06_agent_loop/01_model.ipynb #6d1cca9d
 import asyncio
@@ -86,7 +86,7 @@ class ModelError(Exception):
         self.status, self.retry_after = status, retry_after
         self.overflow = status != 429 and any(phrase in message.lower() for phrase in _OVERFLOW)
         busy = status in (408, 409, 429) or status >= 500
-        self.passing = busy and not self.overflow and not any(p in message for p in _NO_CREDIT)
+        self.transient = busy and not self.overflow and not any(p in message for p in _NO_CREDIT)
 
 
 _backoff = tenacity.wait_random_exponential(multiplier=0.5, max=30)
@@ -105,7 +105,15 @@ def _retry_after(header: str) -> float:
         return max(0, parsedate_to_datetime(header).timestamp() - time.time())
     return 0
 
-# %% ../../nbs/06_agent_loop/01_model.ipynb #a134a13c
+
+def as_model_error(error: Exception, profile: Profile, key: str | None) -> ModelError:
+    text, headers = str(error), getattr(error, "litellm_response_headers", None) or {}
+    for secret in {*secrets_in_use(profile.api_key_env, profile.extra).values(), key or ""}:
+        text = text.replace(secret, "[key]") if len(secret) >= 8 else text
+    status = getattr(error, "status_code", None) or 500
+    return ModelError(text[:2000], status, _retry_after(headers.get("retry-after", "")))
+
+# %% ../../nbs/06_agent_loop/01_model.ipynb #b74c1f6b
 DEFAULT_MAX_TOKENS = 8192
 TEMPLATE_TOKENS = 600  # what a provider may add of its own, mostly to explain tool calling
 AT_WORK_SECONDS = 10  # a call that broke after this long may have been billed
@@ -116,6 +124,23 @@ def size_of(value: object) -> int:
     return len(json.dumps(value, ensure_ascii=False).encode(errors="replace"))
 
 
+def _needs_cache_marks(profile: Profile) -> bool:
+    return "claude" in profile.model.lower() or profile.model.startswith("anthropic/")
+
+
+def _request_fields(profile: Profile, max_tokens: int, key: str | None) -> dict[str, Any]:
+    """What is the same in every request."""
+    names = {"model", "api_base", "temperature", "top_p", "timeout"}
+    fields = profile.model_dump(include=names, exclude_none=True)
+    fields |= {"max_tokens": max_tokens, "max_retries": 0, "api_key": key}
+    if profile.stream:
+        fields |= {"stream": True, "stream_options": {"include_usage": True}}
+    if _needs_cache_marks(profile):
+        places = {"role": "system"}, {"index": -1}
+        fields["cache_control_injection_points"] = [{"location": "message", **p} for p in places]
+    return fields | dict(with_variables(profile.extra))
+
+# %% ../../nbs/06_agent_loop/01_model.ipynb #a134a13c
 @dataclass(frozen=True)
 class Reply:
     message: Message
@@ -140,19 +165,7 @@ class Model:
         caps = DEFAULT_MAX_TOKENS, listing.get("max_output_tokens"), (self.context or 0) // 4
         self.max_tokens: int = profile.max_tokens or min(filter(None, caps))
         self.listed = bool(listing.get("input_cost_per_token")) and not profile.price_per_hour
-        self._request = profile.model_dump(
-            include={"model", "api_base", "temperature", "top_p", "timeout"}, exclude_none=True
-        )
-        self._request |= {"max_tokens": self.max_tokens, "max_retries": 0, "api_key": key}
-        if profile.stream:
-            self._request |= {"stream": True, "stream_options": {"include_usage": True}}
-        self._marked = "claude" in profile.model.lower() or profile.model.startswith("anthropic/")
-        if self._marked:
-            places = {"role": "system"}, {"index": -1}
-            self._request["cache_control_injection_points"] = [
-                {"location": "message", **place} for place in places
-            ]
-        self._request |= with_variables(profile.extra)
+        self._request = _request_fields(profile, self.max_tokens, key)
 
     def cost(self, input_tokens: int, output_tokens: int, usage: Any = None) -> float | None:
         if price := self.profile.price:
@@ -175,10 +188,12 @@ class Model:
         """One reply. Faults that will pass are retried for `patience` seconds."""
         clock, patience = asyncio.get_running_loop().time, patience or PATIENCE_SECONDS
         lost: list[float] = []  # in calls that failed; time in the queue is not the server's fault
-        input_ceiling += input_ceiling // 4 * (self._marked and not self.profile.price)
+        input_ceiling += (
+            input_ceiling // 4 * (_needs_cache_marks(self.profile) and not self.profile.price)
+        )
         asked, ceiling = clock(), self.cost(input_ceiling, self.max_tokens) or 0.0
         async for attempt in tenacity.AsyncRetrying(
-            retry=tenacity.retry_if_exception(lambda e: isinstance(e, ModelError) and e.passing),
+            retry=tenacity.retry_if_exception(lambda e: isinstance(e, ModelError) and e.transient),
             wait=_pause,
             stop=lambda state: state.idle_for + state.upcoming_sleep + sum(lost) > patience,
             reraise=True,
@@ -194,7 +209,9 @@ class Model:
                         self._resources.pause("model", min(error.retry_after, PATIENCE_SECONDS))
                         took = clock() - asked - waited
                         lost.append(min(took, patience / 3))
-                        if not (error.status == 408 or (error.passing and took > AT_WORK_SECONDS)):
+                        if not (
+                            error.status == 408 or (error.transient and took > AT_WORK_SECONDS)
+                        ):
                             bill.dollars = 0.0
                             ledger(-ceiling)
                         raise
@@ -207,7 +224,7 @@ class Model:
             response = await self._complete(**self._request | fields, messages=list(messages))
             choices, used = response.choices, getattr(response, "usage", None)
         except Exception as error:  # noqa: BLE001 (litellm's errors have no common base)
-            raise self._failure(error) from None
+            raise as_model_error(error, self.profile, self._key) from None
         usage = Usage(None, None, None, None)
         if used and used.prompt_tokens:
             cached = getattr(used.prompt_tokens_details, "cached_tokens", None)
@@ -217,13 +234,3 @@ class Model:
             return Reply({"role": "assistant"}, usage)
         message = choices[0].message.model_dump(exclude_none=True)
         return Reply(message, usage, choices[0].finish_reason == "length")
-
-    def _failure(self, error: Exception) -> ModelError:
-        text, headers = str(error), getattr(error, "litellm_response_headers", None) or {}
-        for secret in {
-            *secrets_in_use(self.profile.api_key_env, self.profile.extra).values(),
-            self._key or "",
-        }:
-            text = text.replace(secret, "[key]") if len(secret) >= 8 else text
-        status = getattr(error, "status_code", None) or 500
-        return ModelError(text[:2000], status, _retry_after(headers.get("retry-after", "")))

@@ -67,17 +67,17 @@ def _key(profile: Profile) -> str | None:
     raise SetupError(f"{profile.model} needs a key. Export it as {' or '.join(missing)}.")
 
 
-_STAND_INS: set[str] = set()
+_REGISTERED: set[str] = set()
 
 
 def _listing(name: str, api_base: str | None) -> dict[str, Any] | None:
     litellm = load_litellm()
-    if name not in _STAND_INS:
+    if name not in _REGISTERED:
         with suppress(Exception):  # litellm raises for a model that is not in its table
             return dict(litellm.get_model_info(name, api_base=api_base))
     if name.startswith("hosted_vllm/"):
         # Without a price, litellm spends a fifth of each call looking for one. We never read this.
-        _STAND_INS.add(name)
+        _REGISTERED.add(name)
         prices = ("input_cost_per_token", "output_cost_per_token", "cache_read_input_token_cost")
         entry = {"litellm_provider": "hosted_vllm", "mode": "chat"} | dict.fromkeys(prices, 1e-12)
         litellm.register_model({name: entry})
@@ -97,7 +97,7 @@ async def connect(profile: Profile, resources: Resources) -> AsyncIterator[Model
 # %% ../../nbs/06_agent_loop/05_connect.ipynb #44f9f38f
 PROBE = "This is a check of the connection. Call the bash tool with the command `true`."
 PROBE_SECONDS = 120
-_JSON_CURE = (
+_JSON_HINT = (
     "If the server has tool calling off, turn it on (vLLM: --enable-auto-tool-choice and "
     '--tool-call-parser; llama.cpp: --jinja), or set tool_calls="json".'
 )
@@ -106,19 +106,19 @@ _JSON_CURE = (
 def hint_for(error: ModelError) -> str:
     if error.status in (401, 403):
         return "Check the key, and name its variable with api_key_env."
-    if error.status in (402, 429) and not error.passing:
+    if error.status in (402, 429) and not error.transient:
         return "Add credit to the account."
     if error.status == 404:
         return "Check the model's name, and that api_base ends as the server expects (often /v1)."
     if error.overflow:
         return "Set context to the model's window, or lower max_tokens."
     if "tool" in str(error).lower():
-        return _JSON_CURE
+        return _JSON_HINT
     return (
-        "Try again when the server is well." if error.passing else "Correct the model's settings."
+        "Try again when the server is well." if error.transient else "Correct the model's settings."
     )
 
-
+# %% ../../nbs/06_agent_loop/05_connect.ipynb #14ff10bc
 async def probe(model: Model, tool_format: ToolFormat, settings: Settings) -> float | None:
     """Make one call as an agent would, and return its cost."""
     name, rate, limits = model.profile.model, model.profile.price_per_hour, settings.limits
@@ -153,5 +153,5 @@ async def probe(model: Model, tool_format: ToolFormat, settings: Settings) -> fl
             f"{name} reports no token counts, so only minutes and max_steps can limit it."
         )
     if "tools" in tool_format.fields and not tool_format.read(reply.message)[1]:
-        print(f"Warning: {name} called no tool when asked to. {_JSON_CURE}", file=sys.stderr)
+        print(f"Warning: {name} called no tool when asked to. {_JSON_HINT}", file=sys.stderr)
     return reply.usage.cost

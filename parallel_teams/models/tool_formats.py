@@ -103,7 +103,7 @@ def reply_schema(tools: Iterable[Tool], space: Space) -> dict[str, Any]:
     ]
     return {"type": "object", "anyOf": branches}
 
-
+# %% ../../nbs/06_agent_loop/02_tool_formats.ipynb #baf8509c
 class JsonCalls:
     def __init__(
         self,

@@ -109,7 +109,7 @@ def read_post(agent: Agent, id: int) -> str:
     """Read one post."""
     return read(agent, id, with_verdict=True)
 
-# %% ../../nbs/05_forum/07_verified.ipynb #2d2b8eee
+# %% ../../nbs/05_forum/07_verified.ipynb #857c5464
 def _copy_in(agent: Agent, id: int, files: Files) -> dict[str, Any]:
     own: dict[str, File] = {}
     for path in files:
@@ -120,7 +120,7 @@ def _copy_in(agent: Agent, id: int, files: Files) -> dict[str, Any]:
     write_files(agent.workspace, {**lost, **files})
     return {"files": list(files), **({"your_old_files": aside} if lost else {})}
 
-
+# %% ../../nbs/05_forum/07_verified.ipynb #2d2b8eee
 async def confirm(agent: Agent, id: int, difference: str, copy: bool) -> str:
     team, own = agent.team, agent.best_score
     if not (evidence := _evidence(agent, id)):

@@ -20,9 +20,7 @@ from pydantic import BaseModel, ConfigDict
 
 from ..errors import SetupError
 from ..settings import Limits, TeamSpec
-from parallel_teams.status import (
-    Status,
-)
+from ..status import Status
 from ..store.database import Store
 from ..store.rows import FORMAT, check_format
 from ..verdicts import Direction

@@ -16,22 +16,10 @@ from typing import Any
 import polars as pl
 
 from .folder import Manifest, RunFolder
-from parallel_teams.status import (
-    Ending,
-    Status,
-    StopReason,
-    unrecorded_ending,
-)
+from ..status import Ending, Status, StopReason, unrecorded_ending
 from ..store import queries, summaries
 from ..store.database import Store
-from parallel_teams.store.rows import (
-    EntryRow,
-    PostRow,
-    Row,
-    StepRow,
-    SubmissionRow,
-    column_types,
-)
+from ..store.rows import EntryRow, PostRow, Row, StepRow, SubmissionRow, column_types
 from ..verdicts import beats
 
 # %% ../../nbs/09_runs/02_frames.ipynb #5bc58643
@@ -86,6 +74,8 @@ def posts(folder: RunFolder) -> pl.DataFrame:
 
 
 def transcript(folder: RunFolder, team: int, agent: int) -> list[dict[str, Any]]:
+    if not folder.store(team).exists():
+        return []
     with closing(Store(folder.store(team))) as store:
         return [json.loads(row.message) for row in queries.messages(store, agent)]
 
@@ -95,9 +85,8 @@ def last_sign(folder: RunFolder) -> float:
     times = [event.time for event in folder.events()]
     for _, store in stores(folder):
         if store and (event := store.last_event()):
-            times.append(
-                event.time + (store.seconds() - event.seconds) * (event.status == Status.RUNNING)
-            )
+            later = store.seconds() - event.seconds if event.status == Status.RUNNING else 0
+            times.append(event.time + later)
     return max(times, default=0.0)
 
 
@@ -158,9 +147,8 @@ def _progress(store: Store | None, folder: RunFolder, since: float | None) -> tu
     if not (status := Status(event.status)).live:
         return event.ending, event.seconds
     if since is not None and (status == Status.QUEUED or event.time >= since):
-        return Ending(status), event.seconds + (time.time() - event.time) * (
-            status == Status.RUNNING
-        )
+        elapsed = time.time() - event.time if status == Status.RUNNING else 0
+        return Ending(status), event.seconds + elapsed
     failure = "".join(each.detail for each in folder.events()[-1:] if each.status == Status.FAILED)
     seconds = store.seconds() if status == Status.RUNNING else event.seconds
     return unrecorded_ending(status, failure), seconds

@@ -30,9 +30,7 @@ from .runner import execute_run
 from .saved import check_changes, extends, manifest_of, save_launch
 from ..settings import MAY_CHANGE, Limits, Options, Settings, secret_in, secrets_in_use
 from ..settings_file import resolve
-from parallel_teams.status import (
-    Status,
-)
+from ..status import Status
 from ..task import Task
 from ..verifier.load import TaskLike, load_task
 
@@ -217,10 +215,8 @@ def _unfinished(wanted: Manifest) -> Path | None:
     for path in runs_in(Path("runs")):
         with suppress(SetupError, KeyError):
             old = _flat(found := (folder := RunFolder(path)).manifest())
-            same = all(old[n] == new[n] for n in Limits.model_fields) and not _differences(
-                found, wanted
-            )
-            if same and folder.status() != Status.FINISHED:
+            same = all(old[name] == new[name] for name in Limits.model_fields)
+            if same and not _differences(found, wanted) and folder.status() != Status.FINISHED:
                 return folder.path
     return None
 

@@ -28,12 +28,7 @@ from .folder import RunFolder
 from .handle import find_best
 from .saved import changed, check_same_task, extends, load_launch
 from ..settings import Settings
-from parallel_teams.status import (
-    Ending,
-    Status,
-    StopReason,
-    run_ending,
-)
+from ..status import Ending, Status, StopReason, run_ending
 from ..task import Task
 from ..team.run import requeued
 

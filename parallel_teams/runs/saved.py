@@ -19,18 +19,10 @@ from typing import Any
 
 from ..errors import SetupError, unknown
 from .folder import Manifest, RunFolder
-from parallel_teams.settings import (
-    MAY_CHANGE,
-    Limits,
-    Profile,
-    Settings,
-    secret_in,
-    secrets_in_use,
-)
+from ..settings import MAY_CHANGE, Limits, Profile, Settings, secret_in, secrets_in_use
 from ..task import Task
-from ..verifier.code_digest import CodeReader, sha256
+from ..verifier.code_digest import SOURCE, CodeReader, sha256
 from parallel_teams.verifier.fingerprint import (
-    SOURCE,
     code_parts,
     combine,
     describe_code,
@@ -146,6 +138,8 @@ def check_same_task(
     folder: RunFolder, task: Task, before: Mapping[str, str], ignore: Collection[str]
 ) -> None:
     now = parts(task) if folder.manifest().legacy_fingerprint else legacy_parts(task)
+    if SOURCE in ignore:  # and so each module that it imports
+        ignore = [*ignore, *(name for name in before if name.startswith(SOURCE))]
     if different := [n for n in before if now.get(n) != before[n] and n not in ignore][:5]:
         raise SetupError(
             f"The task has changed since the run began: {', '.join(different)}. Put it back as "
@@ -159,10 +153,8 @@ def check_changes(manifest: Manifest, given: Mapping[str, Any]) -> dict[str, Any
     for name in given.keys() - MAY_CHANGE:
         raise SetupError(f"A resume cannot change {name}. {unknown('change', name, MAY_CHANGE)}")
     # Tried on any settings, so that a key given by mistake gets no further.
-    asked, limits = (
-        changed(Settings(profile=Profile(model="any")), given),
-        manifest.largest.limits.given,
-    )
+    asked = changed(Settings(profile=Profile(model="any")), given)
+    limits = manifest.largest.limits.given
     for name, value in asked.limits.given.items():
         if value < limits.get(name, math.inf):
             raise SetupError(

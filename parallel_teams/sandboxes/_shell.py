@@ -77,8 +77,8 @@ class Shell:
             self._cleanup.enter_context(tempfile.TemporaryDirectory(dir=_IN_MEMORY))
         )
         self.workspace.chmod(self.workspace.stat().st_mode | 0o700)  # a command may have locked it
-        self._line, theirs = socket.socketpair()
-        self._cleanup.enter_context(self._line).setblocking(False)
+        self._socket, theirs = socket.socketpair()
+        self._cleanup.enter_context(self._socket).setblocking(False)
         with theirs:
             # Without --norc, bash takes a socket for a remote login and reads ~/.bashrc.
             command = ["bash", "--norc", "-c", _SUPERVISOR]
@@ -88,7 +88,7 @@ class Shell:
     async def _exit_code(self, seconds: float) -> int | None:
         with suppress(ValueError, ConnectionError):
             async with asyncio.timeout(seconds):
-                return int(await asyncio.get_running_loop().sock_recv(self._line, 64))
+                return int(await asyncio.get_running_loop().sock_recv(self._socket, 64))
         return None
 
     async def run(self, command: str, timeout: float) -> CommandResult:
@@ -104,7 +104,7 @@ class Shell:
         output = self._open_pipe(script.with_suffix(".out"))
         with suppress(ConnectionError):
             small_files = 1024 if monitor and monitor.over_on_disk else ""
-            self._line.send(f"{self._count} {mark} {small_files}\n".encode())
+            self._socket.send(f"{self._count} {mark} {small_files}\n".encode())
         try:
             code, timed_out = await self._exit_code(timeout), False
         except TimeoutError:
@@ -186,8 +186,8 @@ class PipedShell:
         with tempfile.TemporaryFile("w+", errors="replace") as complaints:
             for pause in (0, 1, 3):
                 await asyncio.sleep(pause)
-                self._line, theirs = socket.socketpair()
-                self._line.setblocking(False)
+                self._socket, theirs = socket.socketpair()
+                self._socket.setblocking(False)
                 with theirs:
                     pipes = {"stdin": theirs, "stdout": theirs, "stderr": complaints}
                     self._process = self.sandbox.start(command, self.workspace, None, **pipes)
@@ -203,13 +203,13 @@ class PipedShell:
     async def _send(self, command: str) -> None:
         self._count, script = self._count + 1, base64.b64encode(command.encode())
         header = f"run {TOP_MARK - self._count} {len(script)}\n".encode()
-        await asyncio.get_running_loop().sock_sendall(self._line, header + script)
+        await asyncio.get_running_loop().sock_sendall(self._socket, header + script)
 
     async def _exit_code(self, output: Excerpt, seconds: float) -> int | None:
         """Read the output to its end. None if the supervisor has gone."""
         ending = re.compile(rb"\n%s (\d+)\n" % self._end.encode())
         async with asyncio.timeout(seconds):
-            while chunk := await asyncio.get_running_loop().sock_recv(self._line, 2**16):
+            while chunk := await asyncio.get_running_loop().sock_recv(self._socket, 2**16):
                 self._held += chunk
                 if found := ending.search(self._held):
                     self._held = self._held[: found.start()]
@@ -229,7 +229,7 @@ class PipedShell:
                 code = await self._exit_code(output, timeout)
             except TimeoutError:
                 timed_out = True
-                self._line.send(f"kill {TOP_MARK - self._count}\n".encode())
+                self._socket.send(f"kill {TOP_MARK - self._count}\n".encode())
                 code = await self._exit_code(output, 5)
         output.add(self._held)
         notice, self.notice, self._held = self.notice, "", b""
@@ -241,7 +241,7 @@ class PipedShell:
         """End the sandbox and everything in it."""
         process, self._process = self._process, None
         if process:
-            self._line.close()
+            self._socket.close()
             await asyncio.to_thread(self.sandbox.kill, process)
 
 

@@ -141,7 +141,7 @@ class Bubblewrap(Sandbox):
         return QuotaMonitor(Quota.of(self.needs), workspace)
 
     @cached_property
-    def _first_to_go(self) -> list[str]:
+    def _oom_priority(self) -> list[str]:
         """If the machine runs out of memory all the same, the kernel spares the runner."""
         return [program, "-n", "1000", "--"] if (program := shutil.which("choom")) else []
 
@@ -164,7 +164,7 @@ class Bubblewrap(Sandbox):
         for name, value in variables.items():
             options += ["--setenv", name, value]
         arguments = [
-            *self._first_to_go,
+            *self._oom_priority,
             self._program,
             *options,
             "--remount-ro",

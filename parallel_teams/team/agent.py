@@ -19,9 +19,7 @@ from ..files import File, FileRefused, write_files
 from ..protocol import Protocol, Tool, as_line, call_tool, tool
 from ..sandboxes._shell import AnyShell
 from ..settings import TeamSpec
-from parallel_teams.status import (
-    StopReason,
-)
+from ..status import StopReason
 from ..store.database import Clock, Store
 from ..store.rows import ChargeRow, ExitRow, MessageRow, Row, StepRow
 from ..task import Task
@@ -243,7 +241,7 @@ async def bash(
     notice = f"\n[{outcome.notice}]" if outcome.notice else ""
     return f"{outcome.output.rstrip()}{notice}\n[{end}]".lstrip("\n")
 
-
+# %% ../../nbs/05_forum/04_agent.ipynb #3df09f9f
 def feedback_of(verdict: Verdict) -> str:
     """What an agent may be told of a verdict."""
     broke = (

@@ -26,13 +26,7 @@ from ..resources import Resources
 from ..sandboxes._base import Sandbox, make_sandbox
 from ..sandboxes._shell import open_shell
 from ..settings import Limits, Options, TeamSpec
-from parallel_teams.status import (
-    Ending,
-    Status,
-    Stop,
-    StopReason,
-    team_ending,
-)
+from ..status import Ending, Status, Stop, StopReason, team_ending
 from ..store import queries
 from ..store.database import Store, start_clock
 from ..store.rows import EventRow, ExitRow, SupersededRow

@@ -45,7 +45,7 @@ for line in calls:
 """
 MAX_REPLY = 16 * 2**20
 
-# %% ../../nbs/04_verifier/05_candidates.ipynb #c46d31e3
+# %% ../../nbs/04_verifier/05_candidates.ipynb #78efeb48
 def _complaint(reply: dict[str, Any], file: str, name: str) -> str:
     kind, line = str(reply.get("error")), reply.get("line")
     known = isinstance(line, list) and line and type(line[0]) is int and 0 < line[0] < 10**5
@@ -55,7 +55,7 @@ def _complaint(reply: dict[str, Any], file: str, name: str) -> str:
     kind = kind if kind.endswith("Error") and hasattr(builtins, kind) else "an exception"
     return f"Calling {name} raised {kind}{place}, or gave what JSON cannot hold. Try it locally."
 
-
+# %% ../../nbs/04_verifier/05_candidates.ipynb #c46d31e3
 class Candidate:
     """A submitted Python file, imported in its own sandbox. Use it in a `with`.
 

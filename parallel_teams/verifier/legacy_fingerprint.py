@@ -14,9 +14,8 @@ from types import ModuleType
 
 from ..cache import file_digests
 from ..task import Task
-from .code_digest import sha256
+from .code_digest import SOURCE, sha256
 from parallel_teams.verifier.fingerprint import (
-    SOURCE,
     code_parts,
     combine,
     is_ours,

@@ -15,7 +15,7 @@ import subprocess
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import cloudpickle
 
@@ -29,7 +29,7 @@ from ..verdicts import Verdict
 from .load import TaskLike, load_task
 from .worker import PAUSE, RESUME
 
-# %% ../../nbs/04_verifier/04_verify.ipynb #330635d2
+# %% ../../nbs/04_verifier/04_verify.ipynb #2fc2e160
 def pickled(value: object) -> bytes:
     try:
         return bytes(cloudpickle.dumps(value))
@@ -39,7 +39,7 @@ def pickled(value: object) -> bytes:
             "cannot be pickled, such as an open file or a lock. Create that inside the function."
         ) from None
 
-
+# %% ../../nbs/04_verifier/04_verify.ipynb #330635d2
 LOAD_SECONDS = 300
 
 
@@ -53,15 +53,13 @@ class Worker:
         self._socket, theirs = socket.socketpair()
         self._writer: asyncio.StreamWriter | None = None
         with theirs:
-            fd = theirs.fileno()
-            options: dict[str, Any] = {
-                "pass_fds": [fd],
-                "stdin": subprocess.DEVNULL,
-                "watchdog": self._watchdog,
-            }
-            share = {"OMP_NUM_THREADS": str(threads)}  # OpenBLAS, MKL and PyTorch all go by it
             self._process = start_python(
-                "verifier.worker", fd, self._folder, defaults=share, **options
+                "verifier.worker",
+                *(theirs.fileno(), self._folder),
+                watchdog=self._watchdog,
+                defaults={"OMP_NUM_THREADS": str(threads)},  # for OpenBLAS, MKL and PyTorch
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
             )
         if cores:
             os.sched_setaffinity(self._process.pid, cores)

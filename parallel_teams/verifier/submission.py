@@ -81,7 +81,7 @@ class RunningProgram:
         if isinstance(error, BrokenPipeError):
             raise Invalid("The program ended before the dialogue did.") from None
 
-# %% ../../nbs/04_verifier/01_submission.ipynb #aa452d53
+# %% ../../nbs/04_verifier/01_submission.ipynb #fcfbc07b
 MAX_CAPTURE = 64 * 2**20
 
 
@@ -95,7 +95,7 @@ class Result:
     seconds: float
     timed_out: bool
 
-
+# %% ../../nbs/04_verifier/01_submission.ipynb #aa452d53
 class Submission:
     """What a verifier is given. `path` is a folder of regular files.
 
@@ -167,7 +167,7 @@ class Submission:
         if self._scratch.exists():
             remove_tree(self._scratch)
 
-
+# %% ../../nbs/04_verifier/01_submission.ipynb #858a7dfc
 def _capture(program: RunningProgram, stream: IO[str]) -> str:
     text = stream.read(MAX_CAPTURE + 1)
     if len(text) > MAX_CAPTURE:

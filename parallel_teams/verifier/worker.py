@@ -83,17 +83,17 @@ def _check_signature(verify: Callable[..., Any]) -> None:
 
 
 def main(descriptor: str, folder: str) -> None:
-    line = socket.socket(fileno=int(descriptor))
-    line.set_inheritable(False)
-    jobs = line.makefile("rb")
+    parent = socket.socket(fileno=int(descriptor))
+    parent.set_inheritable(False)
+    jobs = parent.makefile("rb")
 
     @cache
     def ready() -> Sandbox:
-        line.sendall(PAUSE)
+        parent.sendall(PAUSE)
         try:
             sandbox.prepare()
         finally:
-            line.sendall(RESUME)
+            parent.sendall(RESUME)
         return sandbox
 
     try:
@@ -103,17 +103,17 @@ def main(descriptor: str, folder: str) -> None:
             os.chdir(task.folder)
         _check_signature(task.verify.load() if hasattr(task.verify, "load") else task.verify)
     except (Exception, SystemExit) as error:  # noqa: BLE001 (reported to the parent)
-        return line.sendall(encode(error_verdict(error)))
-    line.sendall(encode(Verdict()))
+        return parent.sendall(encode(error_verdict(error)))
+    parent.sendall(encode(Verdict()))
     while jobs.peek():
         files, holdout = pickle.load(jobs)
         with ExitStack() as held:
             if count := task.verifier.gpus:
-                line.sendall(PAUSE)
+                parent.sendall(PAUSE)
                 sandbox.leased = held.enter_context(lease(visible_gpus(), count))
-                line.sendall(RESUME)
+                parent.sendall(RESUME)
             verdict = run_verifier(task, files, holdout, Path(folder, "files"), ready)
         try:
-            line.sendall(encode(verdict))
+            parent.sendall(encode(verdict))
         except (TypeError, ValueError) as error:
-            line.sendall(encode(error_verdict(error)))
+            parent.sendall(encode(error_verdict(error)))

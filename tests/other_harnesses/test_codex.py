@@ -27,8 +27,7 @@ from helpers import (
 
 import parallel_teams as pt
 from parallel_teams.errors import SetupError
-from parallel_teams.harnesses import _cli_queue as line
-from parallel_teams.harnesses import codex
+from parallel_teams.harnesses import _cli_queue, codex
 
 pytestmark = [pytest.mark.codex, pytest.mark.usefixtures("loopback_only")]
 KEY = "sk-the-providers-own-key"
@@ -270,7 +269,7 @@ def test_calls_run_in_order_and_broken_ones_are_explained(server, task, caplog):
 
 
 def test_a_long_wait_outlasts_every_timeout(server, task, monkeypatch, caplog):
-    monkeypatch.setattr(line, "SILENCE_SECONDS", 5)
+    monkeypatch.setattr(_cli_queue, "SILENCE_SECONDS", 5)
     orchestrator = [call("assign", worker=1, brief="Take your time."), call("wait")]
     worker = [call("wait"), [call("bash", command="sleep 6"), call("report", body="Rested.")]]
     server.script = lambda r: [*[orchestrator, worker][r.agent], "Done."][r.step - 1]

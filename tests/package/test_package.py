@@ -63,6 +63,17 @@ def test_the_tests_have_the_folders_of_the_notebooks():
     assert tested - subjects == {"package"}
 
 
+def test_the_map_leads_to_every_folder_and_to_code_that_is_there():
+    text = "".join(json.loads((ROOT / "nbs/index.ipynb").read_text())["cells"][0]["source"])
+    links = {ROOT / "nbs" / link for link in re.findall(r"\]\((.+?)\)", text)}
+    assert all(link.is_file() for link in links)
+    assert {path.parent for _, path in chapters()} <= {link.parent for link in links}
+    landmarks = re.findall(r"^\| \w.*\((.+)\) \| `(\w+)` \|$", text, re.MULTILINE)
+    assert len(landmarks) >= 3
+    for chapter, name in landmarks:
+        assert re.search(rf"(def|class) {name}\b", (ROOT / "nbs" / chapter).read_text())
+
+
 def test_sql_is_only_in_the_store():
     query = re.compile(r"\bSELECT\b|\bPRAGMA\b|store\.(rows|select)\(")
     files = ROOT.glob("parallel_teams/**/*.py")

@@ -98,6 +98,10 @@ pt.run(task, harness="search", max_steps=1, out="run")"""
     (tmp_path / "mine.py").write_text("def verify(submission):\n    return 100\n")
     with pytest.raises(ValueError, match="the verifier's source"):
         pt.resume(".", max_steps=3)
+    assert (
+        pt.resume(".", max_steps=3, ignore="the verifier's source", progress=False).best.score
+        == 100
+    )
 
 
 def test_a_store_that_cannot_grow_stops_the_run_resumably():
@@ -225,7 +229,10 @@ def test_the_same_call_finds_its_run_after_new_files_and_new_limits(task_folder)
     restart(run, minutes=6, max_cost=20).stop()
     (task_folder / "notes.txt").touch()
     again = start_or_resume(task_folder, **settings).stop()
-    assert (again.path, again.teams["limits"][0]) == (run.path, "minutes=6, max_cost=20")
+    assert (again.path, again.teams.select("limits", "max_cost").row(0)) == (
+        run.path,
+        ("minutes=6", 20),
+    )
 
 
 def test_max_cost_counts_calls_that_a_kill_cut_off(server, task):

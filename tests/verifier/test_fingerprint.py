@@ -18,7 +18,8 @@ from parallel_teams import cache, plugins
 from parallel_teams.errors import SetupError
 from parallel_teams.runs.saved import manifest_of
 from parallel_teams.settings import Settings
-from parallel_teams.verifier.fingerprint import SOURCE, code_parts, fingerprint
+from parallel_teams.verifier.code_digest import SOURCE
+from parallel_teams.verifier.fingerprint import code_parts, fingerprint
 from parallel_teams.verifier.legacy_fingerprint import legacy_fingerprint
 
 RELEASED = json.loads((ROOT / "tests/data/released/fingerprints.json").read_text())
@@ -85,9 +86,9 @@ SCORING = {
 _cells = count()
 
 
-def run_cell(old="", new=""):
-    assert old in CELL
-    (file := Path(f"cell{next(_cells)}.py")).write_text(CELL.replace(old, new))
+def run_cell(old="", new="", text=CELL):
+    assert old in text
+    (file := Path(f"cell{next(_cells)}.py")).write_text(text.replace(old, new))
     return runpy.run_path(str(file.absolute()), run_name="__main__")
 
 
@@ -127,7 +128,8 @@ def test_a_changed_constant_is_never_picked_up_as_the_old_run():
     folder.mkdir()
 
     def task(*edit):
-        return run_cell(*edit)["task"].model_copy(update={"folder": folder.absolute()})
+        cell = run_cell(*edit, text=CELL.replace("@functools.cache", ""))  # it cannot be pickled
+        return cell["task"].model_copy(update={"folder": folder.absolute()})
 
     first = pt.start_or_resume(task(), **settings).wait(progress=False)
     (folder / "cache.txt").touch()
@@ -153,7 +155,7 @@ def test_a_verifier_in_a_module_counts_with_the_modules_that_it_imports(monkeypa
     assert pt.resume(run, max_steps=2, progress=False).status == "finished"
     Path("limits_of_mine.py").write_text("TOP = 6\n")
     assert fingerprint(task) != before
-    with pytest.raises(SetupError, match="has changed since the run began: the module limits_of"):
+    with pytest.raises(SetupError, match="has changed since the run began: .*source in limits_of"):
         pt.resume(run, max_steps=3, progress=False)
 
 
