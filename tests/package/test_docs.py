@@ -1,11 +1,14 @@
-"""The manual: its examples run, we take its commands, and its links lead somewhere."""
+"""The manual: its examples run, its commands parse, and its names, paths and links exist."""
 
 import json
+import pkgutil
 import re
 import shlex
 import subprocess
 import sys
 import tomllib
+from contextlib import suppress
+from operator import attrgetter
 from pathlib import Path
 
 import papermill
@@ -15,9 +18,15 @@ from helpers import ROOT, call
 
 import parallel_teams as pt
 from parallel_teams.cli import main
+from parallel_teams.compat import OLD_MODULES
+from parallel_teams.harnesses._conversation import replaceable_prompts
+from parallel_teams.settings import Settings
 from parallel_teams.settings_file import resolve
+from parallel_teams.team.agent import Team
+from parallel_teams.verifier.submission import Submission
 
 PAGES = [ROOT / "README.md", ROOT / "data/README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 
 
 def blocks(page, language):
@@ -99,13 +108,95 @@ def test_make_targets_and_extras_exist():
     assert {"ray"} <= set(re.findall(r"'\.\[(\w+)\]'", text)) <= extras.keys()
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda p: str(p.relative_to(ROOT)))
-def test_links_and_notebook_names_lead_somewhere(page):
+@each_page
+def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         file = page.parent / target if target else page
         assert file.exists(), target
         if anchor:
             headings = re.findall(r"(?m)^#+ (.*)", file.read_text().lower())
             assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
-    for name in re.findall(r"nbs/[a-z0-9_/]+\.ipynb", page.read_text()):
-        assert (ROOT / name).exists(), name
+
+
+# A dotted word is taken for a name of ours, unless it has a file's suffix or is listed as another
+# project's. So a misspelt name fails, whichever part of it is wrong.
+FILE_SUFFIXES = {"cpp", "csv", "db", "h", "ini", "ipynb", "json", "jsonl", "lean", "lock", "log"}
+FILE_SUFFIXES |= {"md", "pickle", "py", "sh", "toml", "txt", "yaml"}
+FOREIGN_NAMES = {
+    "lean.md": {"Classical.choice", "Quot.sound", "TPIL.Exam.Exam02", "debug.skipKernelTC"},
+    "openevolve.md": {"evaluator.timeout", "prompt.system_message"},
+    "speed.md": {"litellm.acompletion"},
+}
+REPO_FOLDERS = (".ci/", "data/", "docs/", "nbs/", "parallel_teams/", "scripts/", "tests/")
+
+
+def words_in(code):
+    return {word.rstrip(".") for piece in code for word in re.findall(r"[\w./*-]+", piece)}
+
+
+def inline_words(page):
+    prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+    return words_in(re.findall(r"`([^`]+)`", prose))
+
+
+def dotted_names(page):
+    """Those in backticks that are not files, and the package's own in Python examples."""
+    examples = words_in(blocks(page, "python"))
+    words = inline_words(page) | {w for w in examples if w.startswith(("pt.", "parallel_teams."))}
+    split = (word.split(".") for word in words if "." in word)
+    return {
+        ".".join(parts)
+        for parts in split
+        if all(map(str.isidentifier, parts)) and parts[-1] not in FILE_SUFFIXES
+    }
+
+
+@pytest.fixture(scope="module")
+def variables():
+    """What the manual means by these words. An instance has fields that its class lacks."""
+    task, run = pt.load_task("relay"), pt.load(ROOT / "data/study/local-run")
+    submission = Submission(Path("files"), holdout=False, sandbox=None)
+    return {"Task": task, "task": task, "run": run, "submission": submission, "team": Team}
+
+
+def is_current(name, variables):
+    """Whether a name leads to something today, and not by an import path of an earlier release."""
+    first, _, rest = name.partition(".")
+    if first in variables:
+        with suppress(AttributeError):
+            attrgetter(rest)(variables[first])
+            return True
+    # The page on analysis leaves `parallel_teams.analysis` out of its names.
+    for path in [rest] if first in ("pt", "parallel_teams") else [name, f"analysis.{name}"]:
+        if not any(f"{path}.".startswith(f"{old}.") for old in OLD_MODULES):
+            with suppress(ImportError, AttributeError):
+                pkgutil.resolve_name(f"parallel_teams.{path}")
+                return True
+    return name in replaceable_prompts(Settings())
+
+
+@each_page
+def test_dotted_names_exist(page, variables):
+    unknown = {name for name in dotted_names(page) if not is_current(name, variables)}
+    assert unknown == FOREIGN_NAMES.get(page.name, set())
+
+
+def test_wrong_and_outdated_names_are_found(variables):
+    right = "pt.run run.best.path Task.floor plots.curve_chart tool.bash"
+    wrong = "pt.walk run.worst Task.ceiling plot.curve_chart regret.advice_as_rule tool.saw"
+    outdated = "parallel_teams.launch.run_here timing.as_of"
+    files = "run.json nbs/index.ipynb 0.5"
+    spans = " ".join(f"`{word}`" for word in f"{right} {wrong} {outdated} {files}".split())
+    (page := Path("page.md")).write_text(spans)
+    names = dotted_names(page)
+    assert names == {*right.split(), *wrong.split(), *outdated.split()}
+    assert {name for name in names if is_current(name, variables)} == set(right.split())
+
+
+@each_page
+def test_paths_and_notebooks_exist(page):
+    inline = inline_words(page)
+    paths = {w for w in inline | words_in(blocks(page, "sh")) if w.startswith(REPO_FOLDERS)}
+    notebooks = {word for word in inline if re.fullmatch(r"\w+\.ipynb", word)}
+    missing = {path for path in paths if not (ROOT / path).exists()}
+    assert not missing | {name for name in notebooks if not any(ROOT.glob(f"nbs/**/{name}"))}
