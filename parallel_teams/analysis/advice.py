@@ -16,7 +16,7 @@ import numpy as np
 import polars as pl
 from markupsafe import Markup
 
-from .intervals import interval
+from .intervals import bounds
 from parallel_teams.analysis.pools import (
     LABELS,
     TASK,
@@ -25,7 +25,7 @@ from parallel_teams.analysis.pools import (
     Unit,
     gather,
     price_of,
-    table,
+    result_frame,
     teams_for,
 )
 from ..errors import SetupError, whole
@@ -63,8 +63,8 @@ class Recommendation:
 TEMPERATURE = 1.6
 
 
-def _one_question(pools: list[Pool], unit: Unit) -> None:
-    # An agent of another model, or with other limits, is another thing to count.
+def _check_comparable(pools: list[Pool], unit: Unit) -> None:
+    # Agents of different models, or with different limits, are not one unit of budget.
     for name in (*TASK, *(("harness", "model", "limits") if unit == "agents" else ())):
         if len(values := {str(pool.labels.get(name)) for pool in pools}) > 1:
             cure = "" if name in TASK else ', or compare them with unit="dollars" or "agent_hours"'
@@ -86,12 +86,13 @@ def _sweep(pools: list[Pool], budget: float, unit: Unit) -> pl.DataFrame:
     chances /= chances.sum()
     rows = []
     for pool, n, values, chance in zip(pools, counts, draws, chances, strict=True):
-        row = {"team_size": 0, "teams": n, "estimate": pool.sign * float(np.median(values))}
-        row |= pool.bounds(*interval(values, pool.expected(n)))
+        row: dict[str, Any] = {"team_size": 0, "teams": n}
+        row |= {"estimate": pool.sign * float(np.median(values))}
+        row |= bounds(values, pool.expected(n), pool.sign)
         row |= {"cautious": pool.sign * float(np.quantile(values, CAUTION))}
         row |= {"probability": float(chance), "extrapolated": n > len(pool.teams)}
         rows.append(row | {"budget": budget, "unit": unit, **pool.columns})
-    return table(rows)
+    return result_frame(rows)
 
 # %% ../../nbs/10_analysis/05_recommend.ipynb #71c745f2
 def by_chance(options: pl.DataFrame) -> list[dict[str, Any]]:
@@ -152,19 +153,14 @@ def _as_arms(runs: list[dict[str, Any]], options: pl.DataFrame) -> list[dict[str
 # %% ../../nbs/10_analysis/05_recommend.ipynb #09b91d89
 def shape(teams: int, team_size: int) -> str:
     plural = "s" * (teams != 1)
-    return f"{teams:,} " + (
-        f"solo agent{plural}" if team_size == 1 else f"team{plural} of {team_size}"
-    )
+    kind = f"solo agent{plural}" if team_size == 1 else f"team{plural} of {team_size}"
+    return f"{teams:,} {kind}"
 
 
 def percent(probability: float) -> str:
-    return (
-        "over 99%"
-        if probability > 0.99
-        else "under 1%"
-        if probability < 0.01
-        else f"{probability:.0%}"
-    )
+    if probability > 0.99:
+        return "over 99%"
+    return "under 1%" if probability < 0.01 else f"{probability:.0%}"
 
 
 def _name(option: dict[str, Any]) -> str:
@@ -172,7 +168,7 @@ def _name(option: dict[str, Any]) -> str:
     return shape(option["teams"], option["team_size"]) + (f" ({details})" if details else "")
 
 
-def _figure(option: dict[str, Any]) -> str:
+def _score_text(option: dict[str, Any]) -> str:
     width, size = option["high"] - option["low"], abs(option["estimate"])
     digits = min(12, max(3, 2 + math.ceil(math.log10(size / width)))) if width and size else 4
     estimate, low, high = (f"{option[name]:.{digits}g}" for name in ("estimate", "low", "high"))
@@ -192,7 +188,7 @@ def _evidence(ranked: list[dict[str, Any]], probability: float | None) -> Iterat
             f"is {percent(probability)}."
         )
         yield (
-            f"Expect a best score of {_figure(best)}, against {_figure(ranked[1])} for "
+            f"Expect a best score of {_score_text(best)}, against {_score_text(ranked[1])} for "
             f"{_name(ranked[1])}; {better} is better."
         )
         if (chance := ranked[1]["probability"]) > probability:
@@ -215,13 +211,11 @@ def recommend(
     `frame` has a row for each team of one task. `unit` is as in `selection_curve`.
     """
     pools, notes = gather(frame, seed)
-    _one_question(pools, unit)
+    _check_comparable(pools, unit)
     if not (affordable := [pool for pool in pools if teams_for(pool, budget, unit)]):
         cheapest = min(price_of(pool, unit) for pool in pools)
         raise SetupError(f"The budget buys no team: the cheapest takes {cheapest:.4g} {unit}.")
-    notes += [
-        f"The budget is too small for {pool.arm}." for pool in pools if pool not in affordable
-    ]
+    notes += [f"The budget is too small for {p.arm}." for p in pools if p not in affordable]
     options = _sweep(affordable, budget, unit)
     ranked = _ranked(options, pools[0])
     best, varied = ranked[0], bool(np.ptp(pools[0].task_scores))
@@ -233,18 +227,16 @@ def recommend(
     if "as_of" in pools[0].teams:  # both the scores and the price of a team are as of that time
         choice += f", cut off at minutes={pools[0].teams['as_of'][0] / 60:.3g} as the pilot was"
     if not enough:
-        verdict = f"Too little data to choose. So far the best guess is {choice}."
+        headline = f"Too little data to choose. So far the best guess is {choice}."
     else:
-        verdict = f"No clear winner. The best guess is {choice}." if more else f"Run {choice}."
+        headline = f"No clear winner. The best guess is {choice}." if more else f"Run {choice}."
     if any(map(_has_leaps, affordable)):
         notes.append(
             "A few teams scored far above the rest. Other arms may make such leaps too rarely for "
             "this pilot to show, so the probability may be too high."
         )
-    reasons = [verdict, *_evidence(ranked, probability), *notes]
     if more:
-        reasons.append(f"To know more, add to the pilot: {' and '.join(map(_name, more))}.")
-    arms = _as_arms(more, options)
-    return Recommendation(
-        best["team_size"], best["teams"], probability, enough, tuple(reasons), arms, options
-    )
+        notes.append(f"To know more, add to the pilot: {' and '.join(map(_name, more))}.")
+    reasons, arms = (headline, *_evidence(ranked, probability), *notes), _as_arms(more, options)
+    size, teams = best["team_size"], best["teams"]
+    return Recommendation(size, teams, probability, enough, reasons, arms, options)

@@ -13,9 +13,17 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from .intervals import interval
+from .intervals import bounds
 from .order import Array, chance_of_winning, normal_best, weighted
-from .pools import DataNote, Pool, Unit, pools_of, price_of, table, teams_for
+from parallel_teams.analysis.pools import (
+    DataNote,
+    Pool,
+    Unit,
+    pools_of,
+    price_of,
+    result_frame,
+    teams_for,
+)
 from ..errors import SetupError
 
 # %% ../../nbs/10_analysis/04_selection_curves.ipynb #4e5948e7
@@ -23,14 +31,9 @@ Point = dict[str, float | None]
 
 
 def _point(pool: Pool, expected: float | None, draws: Array | None, normal: float | None) -> Point:
-    point: Point = dict.fromkeys(("expected", "low", "high", "normal"))
-    if expected is not None:
-        point["expected"] = pool.sign * expected
-    if draws is not None:
-        point.update(pool.bounds(*interval(draws, expected)))
-    if normal is not None:
-        point["normal"] = pool.sign * normal
-    return point
+    """Three figures in which higher is better, put back in the task's own direction."""
+    exact, model = (None if value is None else pool.sign * value for value in (expected, normal))
+    return {"expected": exact, **bounds(draws, expected, pool.sign), "normal": model}
 
 
 def _live(pool: Pool, n: int) -> Point:
@@ -71,13 +74,13 @@ def _held_out(pool: Pool, held: Array, n: int) -> Point:
     errors, rng = held - held.mean() - slope * live, pool.generator("holdout")
     noise = np.sqrt(max(errors @ errors / (size - 2), weights @ errors**2))
     shift = pool.plausible.best_of(n) - live_best
-    wobble = noise * rng.standard_t(size - 2, (2, len(shift)))
-    slopes = slope + (wobble[0] / np.linalg.norm(live) if np.ptp(live) else 0)
-    draws = expected + slopes * shift + wobble[1] * np.linalg.norm(weights)
+    deviates = noise * rng.standard_t(size - 2, (2, len(shift)))
+    slopes = slope + (deviates[0] / np.linalg.norm(live) if np.ptp(live) else 0)
+    draws = expected + slopes * shift + deviates[1] * np.linalg.norm(weights)
     return _point(pool, expected, draws, normal)
 
 # %% ../../nbs/10_analysis/04_selection_curves.ipynb #3050785d
-def _own_budgets(pool: Pool, pools: list[Pool], unit: Unit, up_to: float) -> list[float]:
+def _default_budgets(pool: Pool, pools: list[Pool], unit: Unit, up_to: float) -> list[float]:
     """Whole numbers of teams, spread evenly on a log scale up to the largest pool's cost."""
     price, largest = price_of(pool, unit), max(len(p.teams) * price_of(p, unit) for p in pools)
     counts = np.geomspace(1, max(1, teams_for(pool, max(largest, up_to), unit)), 25).round()
@@ -109,7 +112,7 @@ def selection_curve(
         held = _held_out_scores(pool) if holdout else None
         about = {"unit": unit, "holdout": holdout, "left_out": pool.left_out, **pool.columns}
         about["as_of"] = pool.teams["as_of"][0] if "as_of" in pool.teams else None
-        for budget in _own_budgets(pool, pools, unit, up_to) if asked is None else asked:
+        for budget in _default_budgets(pool, pools, unit, up_to) if asked is None else asked:
             if n := teams_for(pool, budget, unit):
                 point = _live(pool, n) if held is None else _held_out(pool, held, n)
                 spent = int(budget) if unit == "agents" else float(budget)
@@ -117,4 +120,4 @@ def selection_curve(
     if not rows:
         cheapest = min(price_of(pool, unit) for pool in pools)
         raise SetupError(f"No budget buys a team: the cheapest takes {cheapest:.4g} {unit}.")
-    return table(rows)
+    return result_frame(rows)

@@ -15,9 +15,7 @@ from scipy.stats import binomtest
 from .pools import with_current_labels
 from ..errors import SetupError
 from ..runs.handle import Run, load
-from parallel_teams.status import (
-    Status,
-)
+from ..status import Status
 
 # %% ../../nbs/10_analysis/09_games.ipynb #6cc36fe2
 _ARM = ("game", "fingerprint", "model", "limits", "team_size", "protocol")

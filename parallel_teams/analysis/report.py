@@ -20,7 +20,6 @@ import polars as pl
 
 from . import comparisons, plots
 from .advice import Recommendation, recommend
-from .comparisons import normal_fit
 from .curves import selection_curve
 from .pools import TASK, DataNote, Unit, check_budget, gather
 from .teamwork import teamwork
@@ -56,7 +55,7 @@ td:first-child { white-space: nowrap }
 assumes independent teams and an exponential tail beyond the best score seen.</p></body></html>
 """
 
-
+# %% ../../nbs/10_analysis/18_report.ipynb #424396c1
 @dataclass
 class Section:
     title: str
@@ -69,13 +68,9 @@ class Section:
 def _cell(value: object) -> str:
     if isinstance(value, bool):
         return "yes" if value else "no"
-    return (
-        "\N{EN DASH}"
-        if value is None
-        else f"{value:.5g}"
-        if isinstance(value, float)
-        else str(value)
-    )
+    if isinstance(value, float):
+        return f"{value:.5g}"
+    return "\N{EN DASH}" if value is None else str(value)
 
 
 def _section(title: str, make: Callable[[], Any], text: str = "") -> Section:
@@ -96,28 +91,27 @@ def _section(title: str, make: Callable[[], Any], text: str = "") -> Section:
             section.rows = (header, *(tuple(map(_cell, row)) for row in part.iter_rows()))
     return section
 
-# %% ../../nbs/10_analysis/18_report.ipynb #3b5a5a33
+# %% ../../nbs/10_analysis/18_report.ipynb #5528632b
 def _sections(frame: pl.DataFrame, budget: float, unit: Unit, seed: int) -> Iterator[Section]:
     def advice() -> tuple[Recommendation, Figure]:
         result = recommend(frame, budget, unit=unit, seed=seed)
         return result, plots.sweep_chart(result.options)
 
+    def scores() -> tuple[Figure, pl.DataFrame]:
+        fit = comparisons.normal_fit(frame).rename({"pool": "teams", "fits": "normal_fits"})
+        fit = fit.select("arm", "teams", "mean", "sd", "normal_fits", "why")
+        return plots.distribution_chart(frame), fit
+
     def curve(**options: Any) -> Callable[[], Figure]:
         return lambda: plots.curve_chart(selection_curve(frame, seed=seed, **options))
 
-    def scores() -> tuple[Figure, pl.DataFrame]:
-        fit = normal_fit(frame).select("arm", "mean", "sd", "why", teams="pool", normal_fits="fits")
-        return plots.distribution_chart(frame), fit.select(
-            "arm", "teams", "mean", "sd", "normal_fits", "why"
-        )
+    def marginal() -> Figure:
+        return plots.marginal_chart(comparisons.marginal_gain(frame, seed))
 
-    def ratios(table: Callable[[], pl.DataFrame]) -> Callable[[], pl.DataFrame]:
-        def make() -> pl.DataFrame:
-            if (rows := table()).is_empty():
-                raise SetupError("There are only solo runs.")
-            return rows.select("arm", *rows.columns[: rows.columns.index("arm")])
-
-        return make
+    def by_arm(rows: pl.DataFrame) -> pl.DataFrame:
+        if rows.is_empty():
+            raise SetupError("There are only solo runs.")
+        return rows.select("arm", *rows.columns[: rows.columns.index("arm")])
 
     yield _section("Recommendation", advice)
     yield _section("The scores", scores, " ".join(gather(frame)[1]))
@@ -125,28 +119,24 @@ def _sections(frame: pl.DataFrame, budget: float, unit: Unit, seed: int) -> Iter
     yield _section("On held-out data", curve(holdout=True), "The live score chooses the team.")
     yield _section(
         "Overfitting to the verifier",
-        ratios(lambda: comparisons.overfitting(frame)),
+        lambda: by_arm(comparisons.overfitting(frame)),
         "The gap is how much worse a team's best did on held-out data. Compare it between arms.",
     )
     yield _section("At equal cost", curve(unit="dollars" if unit == "agents" else unit))
-    yield _section(
-        "Marginal gain", lambda: plots.marginal_chart(comparisons.marginal_gain(frame, seed))
-    )
+    yield _section("Marginal gain", marginal)
     yield _section(
         "What one team is worth in solo agents",
-        ratios(lambda: comparisons.multiplier(frame, seed)),
+        lambda: by_arm(comparisons.multiplier(frame, seed)),
         "Above 1, sharing beat sampling. A dash: the whole solo pool did not match one team.",
     )
-    yield _section(
-        "Tokens for each member, against a solo agent's",
-        ratios(lambda: comparisons.token_use(frame)),
-    )
+    title = "Tokens for each member, against a solo agent's"
+    yield _section(title, lambda: by_arm(comparisons.token_use(frame)))
 
-
+# %% ../../nbs/10_analysis/18_report.ipynb #cf03c11e
 MAX_RUNS, PER_ARM = 3, 30
 
 
-def _inside(folder: str, teams: list[int]) -> Iterator[Section]:
+def _run_sections(folder: str, teams: list[int]) -> Iterator[Section]:
     name = f"How the teams worked, in {Path(folder).name}"
     try:
         work = teamwork(folder, teams, PER_ARM)
@@ -165,16 +155,25 @@ def _inside(folder: str, teams: list[int]) -> Iterator[Section]:
     yield _section("Do teams have what they need?", lambda: work.checklist)
 
 
-def _teamwork(frame: pl.DataFrame) -> Iterator[Section]:
+def _teamwork_sections(frame: pl.DataFrame) -> Iterator[Section]:
     """For the runs that gave the frame the most teams of two or more."""
     if {"folder", "team", "team_size"} <= set(frame.columns):
         teams = frame.filter(pl.col("team_size") > 1).drop_nulls(["folder", "team"])
         runs = teams.group_by("folder", maintain_order=True).agg(pl.col("team").cast(int))
         runs = runs.sort(pl.col("team").list.len(), descending=True, maintain_order=True)
         for folder, numbers in runs.head(MAX_RUNS).iter_rows():
-            yield from _inside(folder, numbers)
+            yield from _run_sections(folder, numbers)
         if len(runs) > MAX_RUNS:
             yield Section("Other runs", f"pt.teamwork shows the other {len(runs) - MAX_RUNS}.")
+
+# %% ../../nbs/10_analysis/18_report.ipynb #517cf883
+def _about(teams: pl.DataFrame) -> str:
+    parts = [f"{len(teams):,} teams", players(teams)]
+    if "limits" in teams:
+        cap = "max_cost=" + pl.col("^max_cost$").cast(str).str.strip_suffix(".0")
+        limits = teams.select(pl.concat_str("limits", cap, separator=", ", ignore_nulls=True))
+        parts.append(" or ".join(filter(None, limits.to_series().unique().sort())))
+    return "; ".join(filter(None, parts))
 
 
 def write_report(
@@ -194,19 +193,13 @@ def write_report(
     task = [name for name in TASK if name in frame]
     with warnings.catch_warnings(action="ignore", category=DataNote):  # they are in the page
         for teams in frame.partition_by(task) if task else [frame]:
-            about = "; ".join(filter(None, [f"{len(teams):,} teams", players(teams)]))
-            if "limits" in teams:
-                about += "; " + " or ".join(
-                    teams["limits"].cast(str).fill_null("max_cost").unique().sort()
-                )
             try:
-                sections = [*_sections(teams, budget, unit, seed), *_teamwork(teams)]
+                sections = [*_sections(teams, budget, unit, seed), *_teamwork_sections(teams)]
             except SetupError as why:
                 sections = [Section("Not available", str(why))]
-            chapters.append((teams[task[0]][0] if task else "Scores", about, sections))
-    page = jinja2.Template(PAGE, autoescape=True).render(
-        chapters=chapters, version=version("parallel-teams")
-    )
+            chapters.append((teams[task[0]][0] if task else "Scores", _about(teams), sections))
+    template = jinja2.Template(PAGE, autoescape=True)
+    page = template.render(chapters=chapters, version=version("parallel-teams"))
     out.parent.mkdir(parents=True, exist_ok=True)
     out.write_text(page, encoding="utf-8")
     return out

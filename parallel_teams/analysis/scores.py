@@ -17,7 +17,14 @@ from typing import Any, Literal
 import polars as pl
 
 from .pools import LABELS, STATUSES, DataNote
-from .table_parsing import Sheet, decimal_mark, key, number, read_sheet, tidy
+from parallel_teams.analysis.table_parsing import (
+    Sheet,
+    clean_text,
+    column_key,
+    decimal_mark,
+    parse_number,
+    read_sheet,
+)
 from ..errors import Checked, SetupError, unknown
 from ..runs import frames
 from ..runs.folder import RunFolder, runs_in
@@ -39,20 +46,21 @@ class _Options(Checked):
     decimal: Literal[".", ","] | None
 
 
-def _places(sheet: Sheet, columns: Mapping[str, str | None]) -> dict[str, int]:
+def _column_indexes(sheet: Sheet, columns: Mapping[str, str | None]) -> dict[str, int]:
     """Where each column of the result stands in the sheet."""
-    keys = list(map(key, sheet.header))
-    wanted = {name: key(theirs) for name, theirs in columns.items() if theirs is not None}
+    keys = list(map(column_key, sheet.header))
+    wanted = {name: column_key(theirs) for name, theirs in columns.items() if theirs is not None}
     for name in ("score", *wanted):
         if wanted.get(name, name) not in keys:
             raise SetupError(
                 f"{sheet.path}: {unknown('column', columns.get(name) or name, sheet.header)} "
                 f'Name it with columns={{"{name}": ...}}.'
             )
-    names = {key(name): name for name in KNOWN} | {theirs: name for name, theirs in wanted.items()}
+    names = {column_key(name): name for name in KNOWN}
+    names |= {theirs: name for name, theirs in wanted.items()}
     places: dict[str, int] = {}
     for place, theirs in enumerate(keys):
-        name = names.get(theirs, tidy(sheet.header[place]).lower().replace(" ", "_"))
+        name = names.get(theirs, clean_text(sheet.header[place]).lower().replace(" ", "_"))
         if name in columns and wanted.get(name) != theirs:
             continue
         if name in places and name in KNOWN:
@@ -61,11 +69,8 @@ def _places(sheet: Sheet, columns: Mapping[str, str | None]) -> dict[str, int]:
             places.setdefault(name, place)
     if "score" not in places:
         raise SetupError(f'{sheet.path}: no column is left for the score. Name it as "score" too.')
-    sizes = [
-        name
-        for name in sheet.header
-        if re.search(r"(team|group|^)size|agents|members|^k$", key(name))
-    ]
+    like_a_size = re.compile(r"(team|group|^)size|agents|members|^k$")
+    sizes = [name for name in sheet.header if like_a_size.search(column_key(name))]
     if sizes and "team_size" not in {*places, *columns}:
         note = f'If "{sizes[0]}" is the team size, pass columns={{"team_size": "{sizes[0]}"}}.'
         warnings.warn(f"{sheet.path} is read as solo runs. {note}", DataNote, stacklevel=4)
@@ -73,7 +78,7 @@ def _places(sheet: Sheet, columns: Mapping[str, str | None]) -> dict[str, int]:
 
 # %% ../../nbs/10_analysis/11_read_scores.ipynb #22e7c50d
 def _value(name: str, cell: str, mark: str) -> Any:
-    if not (text := tidy(cell)):
+    if not (text := clean_text(cell)):
         return None
     if name in _CHOICES:
         if text.lower() not in _CHOICES[name]:
@@ -81,15 +86,15 @@ def _value(name: str, cell: str, mark: str) -> Any:
             raise ValueError(f'not one of {choices}; columns={{"{name}": None}} ignores the column')
         return text.lower()
     if name in _WHOLE:
-        value, least = number(text, mark), int(name == "team_size")
+        value, least = parse_number(text, mark), int(name == "team_size")
         if value % 1 or not least <= value < 2**63:
             raise ValueError(f"which is not a whole number from {least} up")
         return int(value)
-    return number(text, mark) if name in _REAL else cell.strip()
+    return parse_number(text, mark) if name in _REAL else cell.strip()
 
 
 def _rows(sheet: Sheet, options: _Options) -> Iterator[dict[str, Any]]:
-    places = _places(sheet, options.columns)
+    places = _column_indexes(sheet, options.columns)
     numeric = [place for name, place in places.items() if name in _WHOLE + _REAL]
     mark, spellings = options.decimal or decimal_mark(sheet, numeric), dict[tuple[str, str], str]()
     for at, cells in sheet.rows.items():
@@ -104,15 +109,11 @@ def _rows(sheet: Sheet, options: _Options) -> Iterator[dict[str, Any]]:
             if name in LABELS and isinstance(value, str):
                 other = spellings.setdefault((name, value.casefold()), value)
                 if other != value:
-                    raise sheet.error(
-                        at, f"is {value!r} the same `{name}` as {other!r}? Spell it one way."
-                    )
-        explained = options.floor is not None or row.get("floor") is not None
-        if (
-            row["score"] is None
-            and not explained
-            and row.get("status") not in (Status.FAILED, Status.QUEUED)
-        ):
+                    question = f"is {value!r} the same `{name}` as {other!r}?"
+                    raise sheet.error(at, f"{question} Spell it one way.")
+        has_floor = options.floor is not None or row.get("floor") is not None
+        left_out = row.get("status") in (Status.FAILED, Status.QUEUED)
+        if row["score"] is None and not (has_floor or left_out):
             raise sheet.error(
                 at,
                 "the score is empty. If the team had no valid submission, pass floor=0, or "
@@ -120,7 +121,7 @@ def _rows(sheet: Sheet, options: _Options) -> Iterator[dict[str, Any]]:
             )
         yield row
 
-
+# %% ../../nbs/10_analysis/11_read_scores.ipynb #f9aaf416
 _SUMMARY = re.compile(
     r"(grand|sub)?(total|sum|mean|average|avg|median|std|stdev|sd)s?(score|\d+[a-z]*)?"
 )
@@ -128,23 +129,16 @@ _SUMMARY = re.compile(
 
 def _check_rows(sheet: Sheet, options: _Options) -> None:
     """Refuse the rows that are not teams, and point out the teams that may have no row."""
-    cells = Counter(
-        cell for row in sheet.rows.values() for cell in row if cell.strip()[:1].isalpha()
-    )
+    words = Counter(c for row in sheet.rows.values() for c in row if c.strip()[:1].isalpha())
+    marks = {word for word in words if _SUMMARY.fullmatch(column_key(word))}
     # A word such as "median" on many rows is a name.
-    marks = {
-        c
-        for c, count in cells.items()
-        if _SUMMARY.fullmatch(key(c)) and (count < 3 or "total" in key(c))
-    }
+    marks = {word for word in marks if words[word] < 3 or "total" in column_key(word)}
     for at, row in sheet.rows.items() if marks else ():
         if found := marks.intersection(row):
             raise sheet.error(at, f"{min(found)!r} marks a summary and not a team. Delete the row.")
     gaps = (at + 1 for at, following in pairwise(sheet.rows) if following > at + 1)
-    if sheet.mark is None and len(sheet.header) == 1 and (gap := next(gaps, None)):
-        doubt = sheet.error(
-            gap, 'a blank line is not read as a team. For an empty score, write "".'
-        )
+    if sheet.mark is None and len(sheet.header) == 1 and (at := next(gaps, 0)):
+        doubt = sheet.error(at, 'a blank line is not read as a team. For an empty score, write "".')
         if options.floor is not None:
             raise doubt
         warnings.warn(str(doubt), DataNote, stacklevel=5)
@@ -166,9 +160,8 @@ Source = str | Path | Run
 
 def _paths(source: Source) -> list[Path]:
     if not isinstance(source, Source):
-        raise SetupError(
-            f"Give a path to a run folder or a score file, not {type(source).__name__}."
-        )
+        kind = type(source).__name__
+        raise SetupError(f"Give a path to a run folder or a score file, not {kind}.")
     path = source.path if isinstance(source, Run) else Path(source).expanduser()
     if not path.exists():
         raise SetupError(f"{path} does not exist. Give a run folder or a score file.")
@@ -206,9 +199,8 @@ def read_scores(
     options = _Options.parse(given, "read_scores")
     for name, theirs in options.columns.items():
         if name not in KNOWN or (name, theirs) == ("score", None):
-            raise SetupError(
-                f"`columns` maps our names to the file's. {unknown('name', name, KNOWN)}"
-            )
+            why = unknown("name", name, KNOWN)
+            raise SetupError(f"`columns` maps our names to the file's. {why}")
     sources = path if isinstance(path, Iterable) and not isinstance(path, str) else [path]
     paths = {each.resolve(): each for source in sources for each in _paths(source)}.values()
     if not (tables := [_read(each, options) for each in paths]):
@@ -218,6 +210,5 @@ def read_scores(
         for index, (table, each) in enumerate(zip(tables, paths, strict=True)):
             missing = {name: pl.lit(value) for name, value in defaults.items() if name not in table}
             tables[index] = table.with_columns(**missing, source=pl.lit(str(each)))
-    return pl.concat(tables, how="diagonal_relaxed").select(
-        "team_size", "score", pl.exclude("team_size", "score")
-    )
+    frame = pl.concat(tables, how="diagonal_relaxed")
+    return frame.select("team_size", "score", pl.exclude("team_size", "score"))

@@ -1,5 +1,6 @@
 """From real run folders to advice, by function and by notebook."""
 
+import ast
 import html
 import json
 import re
@@ -8,7 +9,7 @@ from pathlib import Path
 import papermill
 import polars as pl
 import pytest
-from helpers import call, hill_task, until
+from helpers import ROOT, call, hill_task, until
 
 import parallel_teams as pt
 from parallel_teams.analysis.comparisons import token_use
@@ -79,3 +80,35 @@ def test_the_copied_notebooks_sweep_and_then_report():
     assert advice.reasons[1] in html.unescape(page)
     assert page.count("<svg") == 9
     assert not re.search(r"<script|src=|href=|@import", page)
+
+
+def test_the_copied_notebooks_import_only_released_paths():
+    """A user keeps the copies, so every path that they import has to work for ever."""
+    released = json.loads((ROOT / "tests/data/released/interface.json").read_text())["objects"]
+    known = {*pt.__all__, *released, *(name.rpartition(".")[0] for name in released)}
+    copy_starter()
+    notebooks = [json.loads(path.read_text()) for path in Path().glob("*.ipynb")]
+    cells = [cell for each in notebooks for cell in each["cells"] if cell["cell_type"] == "code"]
+    imported = {
+        f"{node.module}.{alias.name}".partition(".")[2]
+        for cell in cells
+        for node in ast.walk(ast.parse("".join(cell["source"])))
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("parallel_teams")
+        for alias in node.names
+    }
+    assert imported
+    assert imported - known == set()
+
+
+@pytest.mark.parametrize(
+    ("columns", "said"),
+    [
+        ({"limits": "minutes=5", "max_cost": 10.0}, "minutes=5, max_cost=10"),
+        ({"limits": None, "max_cost": 2.5}, "max_cost=2.5"),
+        ({"limits": "minutes=5", "max_cost": None}, "minutes=5"),
+        ({"limits": "minutes=5, max_cost=10"}, "minutes=5, max_cost=10"),
+    ],
+)
+def test_the_report_names_the_limits_and_the_spending_cap(columns, said):
+    page = pt.write_report(pl.DataFrame({"score": [1, 2], **columns}), "report.html").read_text()
+    assert f">2 teams; {said}<" in page

@@ -7,7 +7,7 @@ import polars as pl
 import pytest
 
 import parallel_teams as pt
-from parallel_teams.analysis import table_parsing as sheets
+from parallel_teams.analysis import table_parsing
 from parallel_teams.analysis.pools import DataNote
 from parallel_teams.errors import SetupError
 
@@ -121,7 +121,7 @@ def test_each_doubt_has_an_option_that_settles_it():
 
 def test_a_file_past_the_limit_is_refused_unread():
     with Path("huge.csv").open("wb") as file:
-        file.truncate(sheets.MAX_BYTES + 1)
+        file.truncate(table_parsing.MAX_BYTES + 1)
     with pytest.raises(SetupError, match="past the limit"):
         pt.read_scores("huge.csv")
 
