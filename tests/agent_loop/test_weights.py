@@ -48,7 +48,7 @@ def hub():
 
 
 def find(hub, name):
-    code = f"from parallel_teams.weights import *; print(find_weights({name!r}))"
+    code = f"from parallel_teams.models.local import *; print(find_weights({name!r}))"
     where = {
         "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
         "HF_HOME": str(Path("hf").absolute()),
@@ -69,7 +69,7 @@ def test_all_parts_come_with_progress_and_are_then_cached(hub):
     assert (second.stdout, second.stderr) == (first.stdout, "")
 
 
-def test_an_unknown_repository_names_the_cure(hub):
+def test_an_unknown_repository_says_what_to_check(hub):
     assert (
         "Cannot get 'lab/absent' from Hugging Face. Check the name"
         in find(hub, "lab/absent").stderr
