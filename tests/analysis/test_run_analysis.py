@@ -14,6 +14,7 @@ from helpers import ROOT, call, hill_task, until
 import parallel_teams as pt
 from parallel_teams.analysis.comparisons import token_use
 from parallel_teams.analysis.pools import DataNote, as_of
+from parallel_teams.compat import MOVED
 from parallel_teams.starter import copy_starter
 
 ARMS = [{"team_size": 1, "teams": 4}, {"team_size": 2, "teams": 2}]
@@ -82,10 +83,13 @@ def test_the_copied_notebooks_sweep_and_then_report():
     assert not re.search(r"<script|src=|href=|@import", page)
 
 
-def test_the_copied_notebooks_import_only_released_paths():
+def test_the_copied_notebooks_import_only_promised_paths():
     """A user keeps the copies, so every path that they import has to work for ever."""
     released = json.loads((ROOT / "tests/data/released/interface.json").read_text())["objects"]
     known = {*pt.__all__, *released, *(name.rpartition(".")[0] for name in released)}
+    for name in released:  # the manual names the analysis by today's modules
+        if (module := name.rpartition(".")[0]).startswith("analysis.") and module in MOVED:
+            known.add(name.replace(module, MOVED[module]))
     copy_starter()
     notebooks = [json.loads(path.read_text()) for path in Path().glob("*.ipynb")]
     cells = [cell for each in notebooks for cell in each["cells"] if cell["cell_type"] == "code"]

@@ -155,7 +155,7 @@ def test_a_verifier_in_a_module_counts_with_the_modules_that_it_imports(monkeypa
     assert pt.resume(run, max_steps=2, progress=False).status == "finished"
     Path("limits_of_mine.py").write_text("TOP = 6\n")
     assert fingerprint(task) != before
-    with pytest.raises(SetupError, match="has changed since the run began: .*source in limits_of"):
+    with pytest.raises(SetupError, match=r"has changed since the run began: .*source in limits_of"):
         pt.resume(run, max_steps=3, progress=False)
 
 
