@@ -13,6 +13,7 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field, PositiveInt
 
+from ._arc_engine import RECORD, Game, Replay, count_levels, find_python
 from ..errors import SetupError, unknown
 from ..task import Task
 from ..task_files import read_record, read_text
@@ -72,13 +73,9 @@ class Metadata(BaseModel):
     baseline_actions: list[PositiveInt] | None = None
     class_name: Annotated[str, Field(pattern=r"^\w+$")] | None = None
 
-
-def _read(file: Path) -> Metadata:
-    return read_record(file, Metadata)
-
 # %% ../../nbs/08_adapters/19_arc.ipynb #88f7cf24
-def _choose(path: Path, wanted: str) -> tuple[Path, Metadata]:
-    games = {file: _read(file) for file in _metadata_files(path)}
+def _find_game(path: Path, wanted: str) -> tuple[Path, Metadata]:
+    games = {file: read_record(file, Metadata) for file in _metadata_files(path)}
     matches = {
         file.parent: about
         for file, about in games.items()
@@ -94,11 +91,6 @@ def _choose(path: Path, wanted: str) -> tuple[Path, Metadata]:
         )
     return matches.popitem()
 
-
-def _source(folder: Path, class_name: str) -> str:
-    names = f"{class_name.lower()}.py", f"{class_name}.py"
-    return read_text(folder / next((name for name in names if (folder / name).exists()), names[0]))
-
 # %% ../../nbs/08_adapters/19_arc.ipynb #c7ea8009
 def load(
     path: Path,
@@ -109,39 +101,20 @@ def load(
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0,
     python: str | Path = "",
 ) -> Task:
-    from parallel_teams.adapters._arc_engine import (
-        RECORD,
-        Console,
-        Game,
-        GameFault,
-        Replay,
-        find_python,
-    )
+    # Every adapter is imported to recognise a path, and the tools would bring in all of `team`.
     from parallel_teams.adapters._arc_tools import act, look
-    from parallel_teams.processes import block_on
 
-    folder, about = _choose(path, game)
+    folder, about = _find_game(path, game)
     if not (baselines := tuple(about.baseline_actions or ())):
         raise SetupError(
             f"{folder / 'metadata.json'} has no baseline_actions, which set the budget and RHAE. "
             "Add a human's number of actions for each level."
         )
     name = about.class_name or about.game_id[0].upper() + about.game_id[1:4]
-    program = name, _source(folder, name), find_python(str(python))
-    chosen = Game(about.game_id, baselines, *program, seed, budget, barrier, score)
-
-    async def count_levels() -> int:
-        async with Console(chosen) as console:
-            return console.view.of
-
-    try:
-        levels = block_on(count_levels())
-    except (GameFault, OSError) as fault:
-        raise SetupError(
-            f"The game in {folder} does not start. Mend it, or check that {chosen.python} is "
-            f"Python 3.12 or later.\n{fault}"
-        ) from None
-    if levels != len(baselines):
+    files = folder / f"{name.lower()}.py", folder / f"{name}.py"
+    source, python = read_text(next(filter(Path.exists, files), files[0])), find_python(str(python))
+    chosen = Game(about.game_id, baselines, name, source, python, seed, budget, barrier, score)
+    if (levels := count_levels(chosen, folder)) != len(baselines):
         raise SetupError(
             f"{about.game_id} has {levels} levels and {len(baselines)} baseline_actions. Give one "
             f"for each level in {folder / 'metadata.json'}."

@@ -13,7 +13,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from ._shared_sandbox import private_files, turned_down
+from ._helpers import grader_failed, private_files
 from .folder import from_toml
 from ..errors import SetupError
 from ..task import Task
@@ -43,13 +43,13 @@ class Command:
         holdout = f"HOLDOUT={submission.holdout:d}"
         result = submission.run(["env", holdout, "bash", "-o", "pipefail", "-c", self.command])
         if result.returncode:
-            return turned_down(f"The grader failed, with exit code {result.returncode}.", result)
+            return grader_failed(f"The grader failed, with exit code {result.returncode}.", result)
         report = last_report(result.stdout)
         metrics = report if isinstance(report, dict) else {self.metric: report}
         score, feedback = metrics.pop(self.metric, None), str(metrics.pop("feedback", None) or "")
         if not isinstance(score, float):
             why = f'The grader ended on neither a number nor JSON with a number "{self.metric}".'
-            return turned_down(feedback or why, result)
+            return grader_failed(feedback or why, result)
         return Verdict(score, feedback, metrics)
 
 # %% ../../nbs/08_adapters/03_command.ipynb #11a9f3b4
@@ -69,8 +69,7 @@ def load(path: Path) -> Task:
         if not isinstance(value, str) or not value.strip():
             raise SetupError(f'{toml}: {key} is {value!r}. Write it as text: {key} = "...".')
     task = from_toml(path, settings, verify=Command(command, metric, {}), isolation="shared")
-    workspace = path / "workspace"
-    public = [toml, path / "instruction.md", workspace, *(path / name for name in task.mounts)]
+    public = [path / name for name in ("task.toml", "instruction.md", "workspace", *task.mounts)]
     files = private_files(path, task.submit, [*public, *task.mounts.values()])
     for name, file in files.items():
         with file.open("rb") as stream:

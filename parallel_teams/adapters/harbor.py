@@ -10,7 +10,6 @@ import json
 import math
 import re
 import secrets
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -49,7 +48,7 @@ def read_reward(printed: str, key: str | None) -> tuple[float, dict[str, Any]]:
         raise ValueError(f"choose the score with the option `reward`, from: {', '.join(rewards)}")
     return float(rewards[chosen]), rewards
 
-
+# %% ../../nbs/08_adapters/04_harbor.ipynb #ff947955
 @dataclass(frozen=True)
 class Tests:
     folder: Path
@@ -79,32 +78,26 @@ class Tests:
             return Verdict(status="error", feedback=f"{done.stderr}\nNo score: {why}.")
         return Verdict(score, metrics={"rewards": rewards, "output": done.stderr})
 
-# %% ../../nbs/08_adapters/04_harbor.ipynb #1bbb6130
-def _last_stage(dockerfile: Path) -> str:
-    return re.split(r"(?mi)^\s*FROM\s", read_text(dockerfile))[-1] if dockerfile.exists() else ""
-
-
-def _unsupported(path: Path, toml: dict[str, Any]) -> Iterator[str]:
+# %% ../../nbs/08_adapters/04_harbor.ipynb #d54e43b8
+def _unsupported(path: Path, toml: dict[str, Any], last_stage: str) -> list[str]:
     environment, verifier = toml["environment"], toml["verifier"]
-    yield from (f"the compose file {file.name}" for file in path.glob("environment/*compose.y*ml"))
-    if re.search(
-        r"(?mi)^\s*ENTRYPOINT\s+(?!\[\s*\])", _last_stage(path / "environment/Dockerfile")
-    ):
-        yield "an ENTRYPOINT"
-    yield from ["several steps"] * bool(toml.get("steps"))
-    yield from ["Windows"] * (str(environment.get("os", "linux")).lower() != "linux")
-    for key in ("tpu", "mcp_servers", "healthcheck", "skills_dir"):
-        yield from [f"environment.{key}"] * bool(environment.get(key))
-    if verifier.get("environment") or verifier.get("environment_mode") == "separate":
-        yield "a separate environment for the verifier"
-    yield from ["verifier.collect"] * bool(verifier.get("collect"))
+    separate = verifier.get("environment") or verifier.get("environment_mode") == "separate"
+    keys = "tpu", "mcp_servers", "healthcheck", "skills_dir"
+    used = {
+        **{f"the compose file {f.name}": True for f in path.glob("environment/*compose.y*ml")},
+        "an ENTRYPOINT": re.search(r"(?mi)^\s*ENTRYPOINT\s+(?!\[\s*\])", last_stage),
+        "several steps": toml.get("steps"),
+        "Windows": str(environment.get("os", "linux")).lower() != "linux",
+        **{f"environment.{key}": environment.get(key) for key in keys},
+        "a separate environment for the verifier": separate,
+        "verifier.collect": verifier.get("collect"),
+    }
     for name in ("environment", "agent", "verifier"):
-        yield from [f"a network allowlist in [{name}]"] * (
-            toml[name].get("network_mode") == "allowlist"
-        )
-        yield from [f"{name}.user"] * (toml[name].get("user") not in (None, 0, "0", "root"))
+        used[f"a network allowlist in [{name}]"] = toml[name].get("network_mode") == "allowlist"
+        used[f"{name}.user"] = toml[name].get("user") not in (None, 0, "0", "root")
+    return [feature for feature in used if used[feature]]
 
-
+# %% ../../nbs/08_adapters/04_harbor.ipynb #c085920f
 def _variables(section: dict[str, Any]) -> dict[str, str]:
     def default(found: re.Match[str]) -> str:
         if found[2] is None:
@@ -115,11 +108,9 @@ def _variables(section: dict[str, Any]) -> dict[str, str]:
     return {name: re.sub(r"\$\{(\w+)(?::-([^}]*))?\}", default, value) for name, value in values}
 
 
-def _workdir(dockerfile: Path) -> str | None:
-    """The last stage's WORKDIR, if it is written out."""
-    stage = _last_stage(dockerfile)
-    steps = re.findall(r"""(?mi)^\s*WORKDIR\s+["']?([^"'\s]+)""", stage)
-    folder = str(Path(*steps))
+def _workdir(last_stage: str) -> str | None:
+    """The Dockerfile's WORKDIR, if it is written out."""
+    folder = str(Path(*re.findall(r"""(?mi)^\s*WORKDIR\s+["']?([^"'\s]+)""", last_stage)))
     return folder if folder.startswith("/") and folder != "/" and "$" not in folder else None
 
 # %% ../../nbs/08_adapters/04_harbor.ipynb #c3cba418
@@ -131,15 +122,17 @@ Nor will empty folders, or any permission but the executable bit."""
 
 
 def recognises(path: Path) -> bool:
-    return (path / "task.toml").is_file() and any(
-        (path / name).exists() for name in ("tests/test.sh", "tests/test.bat", "environment")
-    )
+    marks = "tests/test.sh", "tests/test.bat", "environment"
+    return (path / "task.toml").is_file() and any((path / name).exists() for name in marks)
 
 
-def _settings(
-    path: Path, toml: dict[str, Any], network: bool | None, build: bool
-) -> dict[str, Any]:
+def _settings(path: Path, network: bool | None, build: bool, reward: str | None) -> dict[str, Any]:
+    """The fields of the task that task.toml and the Dockerfile decide."""
+    toml = {"environment": {}, "agent": {}, "verifier": {}, **read_toml(path / "task.toml")}
     environment, dockerfile = toml["environment"], path / "environment/Dockerfile"
+    stages = re.split(r"(?mi)^\s*FROM\s", read_text(dockerfile) if dockerfile.exists() else "")
+    if features := _unsupported(path, toml, stages[-1]):
+        raise SetupError(f"{path} needs {' and '.join(features)}, which we do not support.")
     image = None if build and dockerfile.exists() else environment.get("docker_image")
     memory = environment.get("memory_mb") or environment.get("memory")
     needs = {
@@ -151,18 +144,21 @@ def _settings(
     usual = environment.get("network_mode", usual)
     agent, tests = (toml[n].get("network_mode", usual) == "public" for n in ("agent", "verifier"))
     loose_files = dockerfile.parent.is_dir() and not dockerfile.exists()
+    seconds = float(toml["verifier"].get("timeout_sec", 600))
+    variables = tuple(f"{k}={v}" for k, v in _variables(toml["verifier"]).items())
     return needs | {
         "image": image,
         "dockerfile": None if image else dockerfile,
         "workspace": dockerfile.parent if loose_files else None,
-        "workdir": environment.get("workdir") or _workdir(dockerfile),
+        "workdir": environment.get("workdir") or _workdir(stages[-1]),
         "variables": _variables(environment),
         "network": agent and bool(network),
         "verifier": needs | {"network": tests and bool(network)},
-        "undecided": tests and network is None,
+        "verify": Tests(path / "tests", seconds, variables, reward, tests and network is None),
+        "timeout": seconds + 120,
     }
 
-
+# %% ../../nbs/08_adapters/04_harbor.ipynb #483b8804
 def load(
     path: Path,
     network: bool | None = None,
@@ -173,28 +169,18 @@ def load(
     exclude: str = "",
     build: bool = False,
 ) -> Task:
-    toml: dict[str, Any] = {"environment": {}, "agent": {}, "verifier": {}} | read_toml(
-        path / "task.toml"
-    )
     try:
-        if features := list(_unsupported(path, toml)):
-            raise SetupError(f"{path} needs {' and '.join(features)}, which we do not support.")
-        settings = _settings(path, toml, network, build)
-        seconds = float(toml["verifier"].get("timeout_sec", 600))
-        variables = tuple(f"{k}={v}" for k, v in _variables(toml["verifier"]).items())
+        settings = _settings(path, network, build, reward)
     except SetupError:
         raise
     except (AttributeError, TypeError, ValueError) as error:
         raise SetupError(f"{path / 'task.toml'} has a value of the wrong kind: {error}.") from None
-    read_text(path / "tests/test.sh")
-    if b"\r\n" in (path / "tests/test.sh").read_bytes()[:200]:
-        raise SetupError(f"{path / 'tests/test.sh'} has Windows line endings. Save it with LF.")
+    read_text(script := path / "tests/test.sh")
+    if b"\r\n" in script.read_bytes()[:200]:
+        raise SetupError(f"{script} has Windows line endings. Save it with LF.")
     if not (workdir := workdir or settings["workdir"]):
         raise SetupError(f"{path} names no working folder. Load it with one, as in workdir=/app.")
-    tests = Tests(path / "tests", seconds, variables, reward, settings.pop("undecided"))
-    settings |= {"name": path.name, "folder": path, "verify": tests, "timeout": seconds + 120}
-    settings |= {"workdir": workdir, "submit": submit, "feedback": feedback, "isolation": "shared"}
-    settings["exclude"] = exclude.split()
-    kept = Path(workdir, submit)
-    instruction = read_text(path / "instruction.md").strip() + NOTE.format(workdir=kept)
-    return Task.parse(settings | {"instruction": instruction}, str(path))
+    text = read_text(path / "instruction.md").strip() + NOTE.format(workdir=Path(workdir, submit))
+    settings |= {"name": path.name, "folder": path, "instruction": text, "isolation": "shared"}
+    options = {"workdir": workdir, "submit": submit, "feedback": feedback}
+    return Task.parse(settings | options | {"exclude": exclude.split()}, str(path))

@@ -10,9 +10,7 @@ import pytest
 from helpers import ROOT, call, results
 
 import parallel_teams as pt
-from parallel_teams.adapters import _arc_engine as console
-from parallel_teams.adapters import _arc_host as host
-from parallel_teams.adapters import arc
+from parallel_teams.adapters import _arc_engine, _arc_toolkit, arc
 from parallel_teams.adapters._arc_engine import Game, GameFault, Progress
 from parallel_teams.analysis.games import by_team, summary
 from parallel_teams.errors import SetupError
@@ -51,9 +49,9 @@ def score(task, *actions):
     return pt.verify(task, ".")
 
 
-def hosts():
+def game_processes():
     children = psutil.Process().children()
-    return [p for p in children if p.status() != "zombie" and host.__file__ in p.cmdline()]
+    return [p for p in children if p.status() != "zombie" and _arc_toolkit.__file__ in p.cmdline()]
 
 
 def test_only_games_are_recognised(game, task_folder):
@@ -100,7 +98,7 @@ def test_the_game_is_started_offline_and_without_keys(tmp_path, monkeypatch):
     recorder = tmp_path / "python"  # in the toolkit's place, so nothing could go online
     recorder.write_text(f"#!/bin/sh\nenv > '{tmp_path}/seen'\n")
     recorder.chmod(0o755)
-    monkeypatch.setenv(console.VARIABLE, str(recorder))
+    monkeypatch.setenv(_arc_engine.VARIABLE, str(recorder))
     monkeypatch.setenv("OPERATION_MODE", "competition")
     monkeypatch.setenv("ARC_API_KEY", "made-up")
     with pytest.raises(SetupError, match="does not start"):
@@ -187,10 +185,10 @@ def test_an_agent_can_only_play(walk):
         assert (spent["state"], spent["taken"]) == ("OUT_OF_ACTIONS", 13)
         assert "used up" in await player("act", actions=["RESET"])
         assert (player.agent.best_score, player.agent.why_stop()) == (1, "dismissed")
-        assert len(hosts()) == 1
+        assert len(game_processes()) == 1
 
     play(walk, script)
-    assert not hosts()
+    assert not game_processes()
 
 
 @pytest.mark.arc
@@ -201,7 +199,7 @@ def test_an_action_that_breaks_the_game_is_undone(game, body, monkeypatch):
     async def script(player):
         await player("act", actions=[RIGHT])
         with monkeypatch.context() as patch:
-            patch.setattr(console, "PROCESSOR_SECONDS", 0.3)
+            patch.setattr(_arc_engine, "PROCESSOR_SECONDS", 0.3)
             assert "undone at no cost" in await player("act", actions=[REST])
         assert head(await player("act", actions=[RIGHT]))["levels_cleared"] == 1
         assert len(player.agent.notes("action")) == 2
@@ -216,7 +214,7 @@ def test_a_game_that_replays_differently_fails_the_team(game):
 
     async def script(player):
         await player("act", actions=[REST])
-        hosts()[0].kill()
+        game_processes()[0].kill()
         await player("act", actions=[RIGHT])
         await player("look")
 

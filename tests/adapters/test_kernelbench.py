@@ -9,7 +9,7 @@ from helpers import ROOT, call, results
 
 import parallel_teams as pt
 from parallel_teams.adapters import kernelbench
-from parallel_teams.adapters._kernelbench_verifier import screen
+from parallel_teams.adapters._kernelbench_verifier import check_source
 from parallel_teams.errors import SetupError
 from parallel_teams.hardware import Gpu
 from parallel_teams.verdicts import Invalid
@@ -109,9 +109,9 @@ def test_a_pretrained_model_is_refused():
 
 def test_forbidden_names_count_in_code_and_not_in_comments():
     forbidden = load("gated").verify.forbidden
-    assert screen(b"class Model: ...  # no torch.compile", "Model", forbidden)
+    assert check_source(b"class Model: ...  # no torch.compile", "Model", forbidden)
     with pytest.raises(Invalid, match="forbids"):
-        screen(b"Model = torch . compile(Slow)", "Model", forbidden)
+        check_source(b"Model = torch . compile(Slow)", "Model", forbidden)
 
 
 @pytest.mark.torch
