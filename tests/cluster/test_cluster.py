@@ -251,7 +251,8 @@ def test_a_host_uses_shared_data_in_place_and_clears_what_a_killed_one_left(tmp_
             (copy,) = left.parent.glob(f"*/task{data}")
             assert copy.readlink() == data
             with closing(folder.open_store(0)) as store:
-                return await node.play(0, store), store.best("max").score
+                await node.play(0, store)
+                return store.last_event().status, store.best("max").score
 
     assert asyncio.run(play()) == ("finished", 7)
     assert not list(left.parent.glob("parallel-teams-host-*"))
