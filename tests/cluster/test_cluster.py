@@ -15,13 +15,12 @@ import pytest
 from helpers import ROOT, count_task, hill_task, search, until
 
 import parallel_teams as pt
-from parallel_teams.cluster import file_sync as trees
-from parallel_teams.cluster import node as nodes
-from parallel_teams.cluster.file_sync import Sender, receive
-from parallel_teams.cluster.host import build
-from parallel_teams.cluster.node import Node, conduit_class
-from parallel_teams.cluster.rpc import Lost
-from parallel_teams.cluster.task_bundle import listing, pack
+from parallel_teams.cluster import file_sync, host_client
+from parallel_teams.cluster.file_sync import FolderSender, receive
+from parallel_teams.cluster.host import build_id
+from parallel_teams.cluster.host_client import HostClient, host_proxy_class
+from parallel_teams.cluster.rpc import ConnectionLost
+from parallel_teams.cluster.task_bundle import folder_digest, pack
 from parallel_teams.errors import SetupError
 from parallel_teams.resources import Resources
 from parallel_teams.runs.folder import RunFolder
@@ -42,12 +41,12 @@ def contents(root):
 
 @pytest.mark.parametrize("seed", range(4))
 def test_a_copy_follows_any_changes(seed, tmp_path, monkeypatch):
-    monkeypatch.setattr(trees, "PIECE_BYTES", 16)
+    monkeypatch.setattr(file_sync, "CHUNK_BYTES", 16)
     rng, work, outside = random.Random(seed), tmp_path / "work", tmp_path / "outside"
     for folder in (work, outside):
         folder.mkdir()
     (outside / "a").write_text("secret")
-    sender, ends = Sender(work, "copy"), [outside, "x" * 300]
+    sender, ends = FolderSender(work, "copy"), [outside, "x" * 300]
     for _ in range(40):
         for _ in range(3):
             folders = [Path(folder) for folder, _, _ in os.walk(work)]
@@ -65,14 +64,14 @@ def test_a_copy_follows_any_changes(seed, tmp_path, monkeypatch):
         receive(tmp_path / "kept", sender.changes())
         assert contents(tmp_path / "kept/copy") == contents(work)
     assert contents(outside) == {"a": (b"secret", 0o644)}
-    assert not [piece for piece in sender.changes() if stat.S_ISREG(piece.mode)]
+    assert not [chunk for chunk in sender.changes() if stat.S_ISREG(chunk.mode)]
 
 
 def test_a_checkpoint_that_is_cut_short_leaves_whole_files(tmp_path):
     (work := tmp_path / "work").mkdir()
     (work / "weights").write_bytes(b"1" * 3 * 2**20)
     os.mkfifo(work / "pipe")
-    sender = Sender(work, "copy")
+    sender = FolderSender(work, "copy")
     receive(tmp_path, sender.changes())
     (work / "weights").write_bytes(b"2" * 3 * 2**20)
     receive(tmp_path, list(sender.changes())[:-1])
@@ -82,25 +81,25 @@ def test_a_checkpoint_that_is_cut_short_leaves_whole_files(tmp_path):
 def test_a_file_that_is_rewritten_on_its_way_keeps_its_last_copy(tmp_path):
     (work := tmp_path / "work").mkdir()
     (work / "weights").write_bytes(b"old")
-    sender = Sender(work, "copy")
+    sender = FolderSender(work, "copy")
     receive(tmp_path, sender.changes())
     (work / "weights").write_bytes(b"1" * 3 * 2**20)
     time.sleep(0.05)  # a tick of the file system's clock
-    receive(tmp_path, [next(pieces := sender.changes()), next(pieces)])
+    receive(tmp_path, [next(chunks := sender.changes()), next(chunks)])
     (work / "weights").write_bytes(b"new")
-    receive(tmp_path, pieces)
+    receive(tmp_path, chunks)
     assert (tmp_path / "copy/weights").read_bytes() == b"old"
     receive(tmp_path, sender.changes())
     assert (tmp_path / "copy/weights").read_bytes() == b"new"
 
 
-def travel(task, node, monkeypatch):
+def ship(task, node, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
-    parcel = pack(pt.load_task(task), Settings(), Path("data/run"))
-    for place in [*parcel.places, *parcel.data]:
+    bundle = pack(pt.load_task(task), Settings(), Path("data/run"))
+    for place in [*bundle.paths, *bundle.data]:
         if not place.is_relative_to(ROOT / "tests"):  # the modules of this very process
-            receive(node, parcel.sender(place, "task").changes())
-    return parcel
+            receive(node, bundle.sender(place, "task").changes())
+    return bundle
 
 
 def test_a_folder_task_is_scored_from_its_copy(task_folder, tmp_path, monkeypatch):
@@ -110,10 +109,10 @@ def test_a_folder_task_is_scored_from_its_copy(task_folder, tmp_path, monkeypatc
     (task_folder / "task.toml").write_text('data = ["data"]')
     (task_folder / "runs/old").mkdir(parents=True)
     (task_folder / "runs/old/run.lock").touch()
-    parcel = travel(task_folder, tmp_path / "node", monkeypatch)
+    bundle = ship(task_folder, tmp_path / "node", monkeypatch)
     shutil.rmtree(task_folder)
     shutil.rmtree(tmp_path / "big")
-    task, _ = parcel.unpack(tmp_path / "node/task")
+    task, _ = bundle.unpack(tmp_path / "node/task")
     Path("answer.json").write_text("731940")
     assert pt.verify(task, ".").score == -2
     assert (task.mounts["data"] / "table.csv").read_text() == "1,2"
@@ -124,7 +123,7 @@ def test_a_private_link_that_would_dangle_is_refused(task_folder, tmp_path, monk
     (task_folder / "hidden.txt").rename(tmp_path / "elsewhere.txt")
     (task_folder / "hidden.txt").symlink_to("../elsewhere.txt")
     with pytest.raises(SetupError, match=r"hidden\.txt, which leads to something that does not"):
-        travel(task_folder, tmp_path / "node", monkeypatch).unpack(tmp_path / "node/task")
+        ship(task_folder, tmp_path / "node", monkeypatch).unpack(tmp_path / "node/task")
 
 
 def test_data_counts_as_shared_only_if_it_is_the_same(tmp_path):
@@ -133,17 +132,17 @@ def test_data_counts_as_shared_only_if_it_is_the_same(tmp_path):
     shutil.copytree(tmp_path / "a", tmp_path / "b")
     (run := tmp_path / "a/run").mkdir()
     (run / "run.log").touch()
-    assert listing(tmp_path / "a", run) == listing(tmp_path / "b", run)
+    assert folder_digest(tmp_path / "a", run) == folder_digest(tmp_path / "b", run)
     (tmp_path / "b/table.csv").write_text("1,2,3")
-    assert listing(tmp_path / "a", run) != listing(tmp_path / "b", run)
-    assert listing(tmp_path / "absent", run) is None
+    assert folder_digest(tmp_path / "a", run) != folder_digest(tmp_path / "b", run)
+    assert folder_digest(tmp_path / "absent", run) is None
 
 
 def test_the_runs_own_folder_does_not_travel_with_the_data(tmp_path, monkeypatch):
     Path("data/run").mkdir(parents=True)
     for name in ("data/table.csv", "data/run/launch.pickle"):
         Path(name).touch()
-    travel(count_task(data="data"), tmp_path / "node", monkeypatch)
+    ship(count_task(data="data"), tmp_path / "node", monkeypatch)
     assert list(contents(tmp_path / f"node/task{tmp_path}/data")) == ["table.csv"]
 
 
@@ -151,48 +150,48 @@ def test_relative_paths_mean_what_they_do_locally(tmp_path, monkeypatch):
     (answer := Path("answer.json")).write_text("a leftover")
     (truth := Path("truth.txt")).write_text("42")
     task = count_task(verify=lambda folder: (folder / answer, truth.read_text()))
-    parcel = travel(task, tmp_path / "node", monkeypatch)
+    bundle = ship(task, tmp_path / "node", monkeypatch)
     truth.unlink()
-    assert parcel.unpack(tmp_path / "node/task")[0].verify(Path("/x")) == ("/x" / answer, "42")
+    assert bundle.unpack(tmp_path / "node/task")[0].verify(Path("/x")) == ("/x" / answer, "42")
 
 
 def test_a_folder_that_stays_behind_is_refused(tmp_path, monkeypatch):
     (cases := tmp_path / "cases").mkdir()
     task = count_task(verify=lambda submission: len(list(cases.glob("*"))))
-    parcel = travel(task, tmp_path / "node", monkeypatch)
+    bundle = ship(task, tmp_path / "node", monkeypatch)
     cases.rmdir()
     with pytest.raises(SetupError, match="cases, which leads to something that does not travel"):
-        parcel.unpack(tmp_path / "node/task")
+        bundle.unpack(tmp_path / "node/task")
 
 
 @asynccontextmanager
-async def node_here(task, resources=None):
+async def local_host(task, resources=None):
     """A real host on this machine, for one search agent with one step."""
-    conduit, folder = conduit_class()(build()), RunFolder(Path("run").absolute())
+    proxy, folder = host_proxy_class()(build_id()), RunFolder(Path("run").absolute())
     settings = Settings(harness="search", limits={"max_steps": 1})
 
     def call(method, *arguments):
-        return asyncio.to_thread(getattr(conduit, method), *arguments)
+        return asyncio.to_thread(getattr(proxy, method), *arguments)
 
-    node = Node("here", call, folder, resources or Resources())
-    attending = asyncio.create_task(node.attend())
+    client = HostClient("here", call, folder, resources or Resources())
+    running = asyncio.create_task(client.run())
     try:
-        await node.prepare(pack(task, settings, folder.path), 1, [])
-        yield node, conduit.host, folder
+        await client.prepare(pack(task, settings, folder.path), 1, [])
+        yield client, proxy.host, folder
     finally:
-        conduit.hang_up()
-        await asyncio.to_thread(conduit.host.wait)
-        await attending
+        proxy.disconnect()
+        await asyncio.to_thread(proxy.host.wait)
+        await running
 
 
 def test_a_frozen_host_counts_as_lost(monkeypatch):
-    monkeypatch.setattr(nodes, "PING_SECONDS", 0.05)
+    monkeypatch.setattr(host_client, "PING_SECONDS", 0.05)
 
     async def play():
-        async with node_here(hill_task()) as (node, host, folder):
+        async with local_host(hill_task()) as (client, host, folder):
             host.send_signal(signal.SIGSTOP)
-            with closing(folder.open_store(0)) as store, pytest.raises(Lost):
-                await node.play(0, store)
+            with closing(folder.open_store(0)) as store, pytest.raises(ConnectionLost):
+                await client.play(0, store)
             host.send_signal(signal.SIGCONT)
 
     asyncio.run(play())
@@ -210,12 +209,12 @@ def test_final_files_are_in_the_run_folder_before_they_are_scored(tmp_path):
     kept = str(tmp_path / "run/teams/0/agents/0/answer.json")
 
     async def play():
-        async with node_here(hill_task(verify=verify, feedback="final")) as (node, host, folder):
+        async with local_host(hill_task(verify=verify, feedback="final")) as (client, host, folder):
             with closing(folder.open_store(0)) as store:
-                playing = asyncio.create_task(node.play(0, store))
+                playing = asyncio.create_task(client.play(0, store))
                 await asyncio.to_thread(until, lambda: Path(marker).exists() and store_says(folder))
                 host.kill()
-                with pytest.raises(Lost):
+                with pytest.raises(ConnectionLost):
                     await playing
                 return requeued(store, store.last_event(), from_checkpoint=True).detail
 
@@ -247,11 +246,11 @@ def test_a_host_uses_shared_data_in_place_and_clears_what_a_killed_one_left(tmp_
         return float(submission.run("cat data/number").stdout)
 
     async def play():
-        async with node_here(hill_task(verify=verify, data=data)) as (node, _, folder):
+        async with local_host(hill_task(verify=verify, data=data)) as (client, _, folder):
             (copy,) = left.parent.glob(f"*/task{data}")
             assert copy.readlink() == data
             with closing(folder.open_store(0)) as store:
-                await node.play(0, store)
+                await client.play(0, store)
                 return store.last_event().status, store.best("max").score
 
     assert asyncio.run(play()) == ("finished", 7)
