@@ -6,30 +6,28 @@
 __all__ = ['run', 'resume', 'status', 'stop', 'verify', 'check', 'tasks', 'prompts', 'report', 'init', 'main']
 
 # %% ../nbs/12_interfaces/02_cli.ipynb #8ca3ae29
-import argparse
 import json
 import re
 import sys
 import warnings
+from argparse import ArgumentParser
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import parallel_teams as pt
 from .errors import SetupError
 from .runs.folder import RunFolder
 from .settings import MAY_CHANGE, Settings
 from .settings_file import RUN_KEYS, read_value
 from .status import Status
 
-if TYPE_CHECKING:
-    from parallel_teams.runs.handle import Run
-
 # %% ../nbs/12_interfaces/02_cli.ipynb #9de539dd
-def _say(text: object, error: bool = False) -> None:
+def _print(text: object, error: bool = False) -> None:
     plain = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda m: repr(m[0])[1:-1], str(text))
     print(plain, file=sys.stderr if error else sys.stdout)
 
 
-def _report_on(run: "Run", as_json: bool = False) -> Status:
+def _print_status(run: "pt.Run", as_json: bool = False) -> Status:
     from parallel_teams.runs.handle import summary
 
     status, best, teams = run.status, run.best, run.teams
@@ -38,9 +36,9 @@ def _report_on(run: "Run", as_json: bool = False) -> Status:
         rows = teams.drop("history").to_dicts()
         print(json.dumps({"path": str(run.path), "status": status, "best": winner, "teams": rows}))
     else:
-        _say(f"{run.path}: {status}\n{summary(teams)}")
+        _print(f"{run.path}: {status}\n{summary(teams)}")
         if best and (run.path / "best").is_dir():
-            _say(f"The winner is agent {best.agent} of team {best.team}. Its files: {best.path}")
+            _print(f"The winner is agent {best.agent} of team {best.team}. Its files: {best.path}")
     return Status(status)
 
 
@@ -49,71 +47,61 @@ def _settings(given: dict[str, Any]) -> dict[str, Any]:
     return {k: v if k == "out" else read_value(k, v, "The command") for k, v in texts.items()}
 
 
-def _follow(run: "Run", detach: bool) -> int:
+def _wait(run: "pt.Run", detach: bool) -> int:
     if detach:
-        _say(run.path)
+        _print(run.path)
         return 0
-    _say(f"Running in {run.path}", error=True)
-    status = _report_on(run.wait(progress=sys.stderr.isatty() or "lines"))
+    _print(f"Running in {run.path}", error=True)
+    status = _print_status(run.wait(progress=sys.stderr.isatty() or "lines"))
     return {Status.FINISHED: 0, Status.STOPPED: 3}.get(status, 1)
 
-# %% ../nbs/12_interfaces/02_cli.ipynb #24562b55
+# %% ../nbs/12_interfaces/02_cli.ipynb #ac131dee
 def run(task: str, detach: bool, **settings: Any) -> int:
     """Run teams on a task. The flags are the keys of settings.ini."""
-    from parallel_teams.runs.launch import start
-
-    return _follow(start(task, **_settings(settings)), detach)
+    return _wait(pt.start(task, **_settings(settings)), detach)
 
 
 def resume(folder: str, detach: bool, ignore: list[str], **settings: Any) -> int:
     """Continue a run, or extend it with higher limits."""
     from parallel_teams.runs.launch import restart
 
-    return _follow(restart(folder, ignore=ignore, **_settings(settings)), detach)
+    return _wait(restart(folder, ignore=ignore, **_settings(settings)), detach)
 
 
 def status(folder: str, as_json: bool) -> int:
     """Say how a run is doing."""
-    from parallel_teams.runs.handle import load, run_warnings
+    from parallel_teams.runs.handle import run_warnings
 
-    found = load(folder)
-    state = _report_on(found, as_json)
-    for trouble in run_warnings(RunFolder(found.path)):
-        _say(trouble, error=True)
+    found = pt.load(folder)
+    state = _print_status(found, as_json)
+    for warning in run_warnings(RunFolder(found.path)):
+        _print(warning, error=True)
     return int(state in (Status.FAILED, Status.DEAD))
 
 
 def stop(folder: str) -> int:
     """End a run, and keep what it has done."""
-    from parallel_teams.runs.handle import load
+    return int(_print_status(pt.load(folder).stop()) in (Status.FAILED, Status.DEAD))
 
-    return int(_report_on(load(folder).stop()) in (Status.FAILED, Status.DEAD))
-
-
+# %% ../nbs/12_interfaces/02_cli.ipynb #24562b55
 def verify(task: str, folder: str, holdout: bool, sandbox: str) -> int:
     """Score the submission in a folder."""
-    from parallel_teams.verifier.pool import verify as judge
-
-    verdict = judge(task, folder, holdout=holdout, sandbox=sandbox)
+    verdict = pt.verify(task, folder, holdout=holdout, sandbox=sandbox)
     score = "" if verdict.score is None else f": {verdict.score:.10g}"
-    _say(f"{verdict.status}{score}\n{verdict.feedback}".strip())
+    _print(f"{verdict.status}{score}\n{verdict.feedback}".strip())
     return int(verdict.status != "valid")
 
 
 def check(task: str, starter: str | None, sandbox: str) -> int:
     """Check a task: does the starter score, is the score repeatable, is garbage rejected?"""
-    from parallel_teams.verifier.check import check_task
-
-    _say(result := check_task(task, starter, sandbox=sandbox))
+    _print(result := pt.check_task(task, starter, sandbox=sandbox))
     return int(not result.passed)
 
 
 def tasks() -> int:
     """List the bundled tasks."""
-    from parallel_teams.verifier.load import list_tasks
-
-    for name, summary in list_tasks().select("name", "summary").iter_rows():
-        _say(f"{name:16} {summary}")
+    for name, summary in pt.list_tasks().select("name", "summary").iter_rows():
+        _print(f"{name:16} {summary}")
     return 0
 
 
@@ -129,13 +117,11 @@ def report(
     scores: list[str], out: str, budget: float, unit: Any, column: list[str], **reading: Any
 ) -> int:
     """Write an HTML report on run folders or score files."""
-    from parallel_teams.analysis.report import write_report
-    from parallel_teams.analysis.scores import read_scores
-
     if wrong := [pair for pair in column if "=" not in pair]:
         raise SetupError(f"--column takes OURS=THEIRS, such as score=accuracy, not {wrong[0]!r}.")
     columns = {ours: theirs or None for ours, _, theirs in (pair.partition("=") for pair in column)}
-    _say(write_report(read_scores(scores, columns=columns, **reading), out, budget, unit=unit))
+    teams = pt.read_scores(scores, columns=columns, **reading)
+    _print(pt.write_report(teams, out, budget, unit=unit))
     return 0
 
 
@@ -143,22 +129,19 @@ def init(folder: str) -> int:
     """Copy out a task folder, settings.ini and the notebooks. Nothing is replaced."""
     from parallel_teams.starter import copy_starter
 
-    _say("\n".join(f"Wrote {path}" for path in copy_starter(folder)) or "All the files are there.")
-    _say("In that folder, try: parallel-teams run example_task --harness search")
+    written = [f"Wrote {path}" for path in copy_starter(folder)]
+    _print("\n".join(written) or "All the files are there.")
+    _print("In that folder, try: parallel-teams run example_task --harness search")
     return 0
 
 # %% ../nbs/12_interfaces/02_cli.ipynb #241a852b
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        "parallel-teams", description="Run and compare teams of agents."
-    )
+def _parser() -> ArgumentParser:
+    parser = ArgumentParser("parallel-teams", description="Run and compare teams of agents.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def add(function: Callable[..., int], *positional: str) -> Callable[..., object]:
-        about = function.__doc__
-        command = commands.add_parser(
-            function.__name__, help=about, description=about, allow_abbrev=False
-        )
+        title, about = function.__name__, function.__doc__
+        command = commands.add_parser(title, help=about, description=about, allow_abbrev=False)
         command.set_defaults(function=function)
         for name in positional:
             command.add_argument(name)
@@ -196,11 +179,11 @@ def _parser() -> argparse.ArgumentParser:
 def main(arguments: Sequence[str] | None = None) -> int:
     given = vars(_parser().parse_args(arguments))
     with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_, **__: _say(f"Warning: {message}", error=True)
+        warnings.showwarning = lambda message, *_, **__: _print(f"Warning: {message}", error=True)
         try:
             return int(given.pop("function")(**given))
         except (SetupError, OSError) as error:
-            _say(f"Error: {error}", error=True)
+            _print(f"Error: {error}", error=True)
             return 2
         except KeyboardInterrupt:
             return 130

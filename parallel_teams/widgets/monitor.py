@@ -7,7 +7,7 @@ __all__ = ['MAX_LINES', 'leaderboard', 'agent_states', 'Monitor']
 
 # %% ../../nbs/12_interfaces/06_monitor.ipynb #92e39978
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -23,22 +23,11 @@ from ..runs.charts import progress_chart
 from ..runs.folder import RunFolder
 from ..runs.handle import limits_of, run_warnings, summary, used_of_limits
 from ..runs.launch import restart
-from parallel_teams.status import (
-    Status,
-    StopReason,
-)
+from ..status import Status, StopReason
 from ..task import SHARED
-from parallel_teams.widgets.parts import (
-    Painter,
-    Shelf,
-    column,
-    errors_in,
-    row,
-    styled,
-    svg,
-    visible,
-)
-from .reader import Reader
+from . import parts
+from .parts import column, errors_in, row, styled, svg, visible
+from .reader import TeamReader
 
 # %% ../../nbs/12_interfaces/06_monitor.ipynb #789b267f
 MAX_LINES = 200
@@ -56,7 +45,7 @@ def _meters(teams: pl.DataFrame, limits: Mapping[str, float]) -> Iterator[Markup
         yield meter.format(used, limits[name], _METERS[name].format(used, limits[name]))
 
 
-def _lines(frame: pl.DataFrame) -> Markup:
+def _table(frame: pl.DataFrame) -> Markup:
     """A table, without the columns that a search agent leaves at zero."""
     empty = [name for name in ("tokens", "cost") if not frame[name].sum()]
     more = styled("quiet", f"The first {MAX_LINES} of {len(frame):,}.") * (len(frame) > MAX_LINES)
@@ -64,78 +53,60 @@ def _lines(frame: pl.DataFrame) -> Markup:
 
 
 def leaderboard(teams: pl.DataFrame) -> Markup:
-    ranked = teams.sort(
-        "score", descending=teams["direction"][0] == "max", nulls_last=True, maintain_order=True
-    )
-    names = {"team_size": "size", "holdout_score": "held_out"}
-    return _lines(
-        ranked.select(
-            "team", "team_size", "status", "score", "holdout_score", "tokens", "cost"
-        ).rename(names)
-    )
+    descending = teams["direction"][0] == "max"
+    teams = teams.sort("score", descending=descending, nulls_last=True, maintain_order=True)
+    teams = teams.select("team", "team_size", "status", "score", "holdout_score", "tokens", "cost")
+    return _table(teams.rename({"team_size": "size", "holdout_score": "held_out"}))
 
 
 def agent_states(teams: pl.DataFrame, agents: pl.DataFrame, first_team: int) -> Markup:
-    status = pl.col("status").replace(
-        {Status.RUNNING.value: "working", Status.FAILED.value: "lost"}
-    )
+    words = {Status.RUNNING.value: "working", Status.FAILED.value: "lost"}
+    status = pl.col("status").replace(words)
     agents = agents.join(teams.select("team", "status"), on="team", maintain_order="left")
     agents = agents.with_columns(state=pl.coalesce("ended: " + pl.col("stop_reason"), status))
     if len(agents) > MAX_LINES:
         agents = agents.sort(pl.col("team") != first_team, maintain_order=True)
-    return _lines(agents.select("team", "agent", "state", "score", "steps", "tokens", "cost"))
+    return _table(agents.select("team", "agent", "state", "score", "steps", "tokens", "cost"))
 
-# %% ../../nbs/12_interfaces/06_monitor.ipynb #eb4c10c5
-def _answer(teams: pl.DataFrame) -> Markup:
+# %% ../../nbs/12_interfaces/06_monitor.ipynb #0a982d34
+def _recommendation(teams: pl.DataFrame) -> Markup:
     if teams["team_size"].n_unique() > 1:
         with suppress(SetupError):  # every team failed, which is said elsewhere
             advice = recommend(teams, budget=teams["team_size"].to_numpy().max())
             return styled("note", Markup(advice._repr_html_()))
     return Markup()
 
-
+# %% ../../nbs/12_interfaces/06_monitor.ipynb #eb4c10c5
 class Monitor:
-    def __init__(self, shelf: Shelf, painter: Painter, explore: Callable[[Path], None]) -> None:
-        self._shelf, self._drawn, self.reader = shelf, object(), Reader(painter)
+    def __init__(
+        self, picker: parts.RunPicker, render: parts.RenderThread, explore: parts.Show
+    ) -> None:
+        self._picker, self._drawn, self.reader = picker, object(), TeamReader(render)
         self.run = w.Dropdown(description="Run", style={"description_width": "30px"})
-        self.other = w.Text(
-            placeholder="or a run folder's path", continuous_update=False, layout={"width": "200px"}
-        )
+        self.other = w.Text(placeholder="or a run folder's path", continuous_update=False)
+        self.other.layout.width = "200px"
         self.stop = w.Button(description="Stop", button_style="danger")
         self.resume = w.Button(description="Resume")
         self.cap = w.Text(placeholder="a new max $ in all", layout={"width": "150px"})
         self.explore = w.Button(description="Explore this run")
-        self.problem, self.head, self.notes, self.chart, self.board, self.agents = (
-            w.HTML() for _ in range(6)
-        )
-        boxes = [
-            w.VBox([part], layout={"height": "270px", "overflow": "auto"})
-            for part in (self.board, self.agents)
-        ]
+        self.problem, self.head, self.notes, self.chart = (w.HTML() for _ in range(4))
+        tables = self.board, self.agents = w.HTML(), w.HTML()
+        boxes = [w.VBox([each], layout={"height": "270px", "overflow": "auto"}) for each in tables]
         self.tables = w.Tab(boxes, titles=["Leaderboard", "Agents"])
         top = row(column(self.chart, basis="460px"), column(self.tables, basis="420px"))
-        self.widget = w.VBox(
-            [
-                row(self.run, self.other, self.stop, self.cap, self.resume, self.explore),
-                self.problem,
-                self.head,
-                self.notes,
-                top,
-                self.reader.widget,
-            ]
-        )
+        bar = row(self.run, self.other, self.stop, self.cap, self.resume, self.explore)
+        self.widget = w.VBox([bar, self.problem, self.head, self.notes, top, self.reader.widget])
 
-        painter.follow(self.refresh, self.run, self.reader.team)
-        painter.follow(self._open_typed, self.other)
-        self.tables.observe(lambda _: painter.do(self.refresh), "selected_index")
-        self.stop.on_click(lambda _: painter.do(self._stop))
+        render.on_change(self.refresh, self.run, self.reader.team, self.tables)
+        render.on_change(self._open_typed, self.other)
+        self.stop.on_click(lambda _: render.submit(self._stop))
         self.resume.on_click(lambda _: threading.Thread(target=self._resume, daemon=True).start())
-        self.explore.on_click(lambda _: painter.do(lambda: explore(self.run.value)))
+        self.explore.on_click(lambda _: render.submit(lambda: explore(self.run.value)))
 
     def open(self, path: Path) -> None:
         RunFolder(path := path.expanduser().resolve()).manifest()
-        self._shelf.others.append(path)
-        self._shelf.offer(self.run)
+        self._picker.opened.append(path)
+        self._picker.fill(self.run)
         self.run.value = path
 
     def _open_typed(self) -> None:
@@ -153,13 +124,12 @@ class Monitor:
             restart(self.run.value, max_cost=cap or None)
 
     def refresh(self) -> None:
-        self._shelf.offer(self.run)
+        self._picker.fill(self.run)
         status = (folder := RunFolder(self.run.value)).status()
         visible(self.stop, live := status.live)
         visible(self.resume, not live and status != Status.FINISHED)
-        visible(
-            self.cap, status == Status.STOPPED and folder.events()[-1].detail == StopReason.MAX_COST
-        )
+        capped = status == Status.STOPPED and folder.events()[-1].detail == StopReason.MAX_COST
+        visible(self.cap, capped)
         state = folder, status, self.tables.selected_index, self.reader.team.value
         if live or state != self._drawn:
             if folder != self.reader.folder:
@@ -171,20 +141,13 @@ class Monitor:
         teams, limits = frames.teams(folder), limits_of(folder.manifest())
         self.stop.disabled = stopping = live and folder.asked_to_stop()
         title = f"{teams['task'][0]}: {'stopping' if stopping else status}"
-        self.head.value = card(
-            title,
-            [summary(teams), SHARED * (teams["isolation"][0] == "shared")],
-            *_meters(teams, limits),
-        )
+        facts = summary(teams), SHARED * (teams["isolation"][0] == "shared")
+        self.head.value = card(title, facts, *_meters(teams, limits))
         self.chart.value = svg(progress_chart(teams, points=1000).properties(height=260), width=400)
         if self.tables.selected_index == 0:
             self.board.value = leaderboard(teams)
         else:
             self.agents.value = agent_states(teams, frames.agents(folder), self.reader.team.value)
-        notes = (
-            []
-            if live
-            else [*(styled("error", text) for text in run_warnings(folder)), _answer(teams)]
-        )
-        self.notes.value = join(notes)
+        warnings = [] if live else [styled("error", text) for text in run_warnings(folder)]
+        self.notes.value = "" if live else join([*warnings, _recommendation(teams)])
         self.reader.refresh()
