@@ -67,10 +67,10 @@ def _check_comparable(pools: list[Pool], unit: Unit) -> None:
     # Agents of different models, or with different limits, are not one unit of budget.
     for name in (*TASK, *(("harness", "model", "limits") if unit == "agents" else ())):
         if len(values := {str(pool.labels.get(name)) for pool in pools}) > 1:
-            cure = "" if name in TASK else ', or compare them with unit="dollars" or "agent_hours"'
+            hint = "" if name in TASK else ', or compare them with unit="dollars" or "agent_hours"'
             raise SetupError(
                 f"The frame has more than one `{name}` ({'; '.join(sorted(values)):.200}). "
-                f"Filter it to one{cure}."
+                f"Filter it to one{hint}."
             )
 
 

@@ -18,7 +18,7 @@ from parallel_teams.analysis.team_costs import herding
 from parallel_teams.protocols import verified
 from parallel_teams.team.run import rehearse
 from parallel_teams.widgets.form import Form
-from parallel_teams.widgets.parts import Painter, Shelf
+from parallel_teams.widgets.parts import RenderThread, RunPicker
 
 
 def test_real_runs_match_the_theory():
@@ -159,7 +159,7 @@ def test_a_launch_is_advised_by_a_pilot_of_the_same_task(capsys):
     search("relay", team_size=2, max_steps=40)
     assert "may not help" not in capsys.readouterr().err
 
-    form = Form(Shelf(Path("runs")), Painter(tick=None), started=None)
+    form = Form(RunPicker(Path("runs")), RenderThread(tick=None), started=None)
     form.task.value = "relay_sparse"
     form.refresh()
     assert "little partial progress" in form.summary.value

@@ -1,4 +1,4 @@
-"""Bad input stops before any agent starts, says the cause and the cure, and leaves nothing."""
+"""Bad input stops before any agent starts, says the cause and what to do, and leaves nothing."""
 
 import socket
 from pathlib import Path
