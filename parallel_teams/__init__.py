@@ -33,33 +33,11 @@ if TYPE_CHECKING:
     from parallel_teams.widgets.app import lab
 
 _all_ = [
-    "Invalid",
-    "Program",
-    "Protocol",
-    "Run",
-    "Task",
-    "Verdict",
-    "check_task",
-    "expected_best",
-    "lab",
-    "list_tasks",
-    "load",
-    "load_task",
-    "normal_max",
-    "read_scores",
-    "recommend",
-    "rehearse",
-    "resume",
-    "run",
-    "run_here",
-    "selection_curve",
-    "start",
-    "start_or_resume",
-    "stop",
-    "teamwork",
-    "verify",
-    "write_report",
-]
+    "Invalid", "Program", "Protocol", "Run", "Task", "Verdict", "check_task", "expected_best",
+    "lab", "list_tasks", "load", "load_task", "normal_max", "read_scores", "recommend", "rehearse",
+    "resume", "run", "run_here", "selection_curve", "start", "start_or_resume", "stop", "teamwork",
+    "verify", "write_report",
+]  # fmt: skip
 
 # %% ../nbs/12_interfaces/09_public_names.ipynb #3700b911
 _HOMES = {

@@ -69,16 +69,8 @@ def secret_in(content: bytes, secrets: Mapping[str, str]) -> str | None:
     return next((name for name in found if not os.path.exists(secrets[name])), None)  # noqa: PTH110
 
 # %% ../nbs/01_core/13_settings.ipynb #19502c71
-_NOT_EXTRA = {
-    "api_key",
-    "api_base",
-    "model",
-    "messages",
-    "tools",
-    "stream",
-    "max_tokens",
-    "timeout",
-}
+_NOT_EXTRA = {"api_key", "api_base", "model", "timeout"}
+_NOT_EXTRA |= {"messages", "tools", "stream", "max_tokens"}
 
 
 class Profile(Checked):

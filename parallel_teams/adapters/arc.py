@@ -16,7 +16,7 @@ from pydantic import BaseModel, Field, PositiveInt
 from ._arc_engine import RECORD, Game, Replay, count_levels, find_python
 from ..errors import SetupError, unknown
 from ..task import Task
-from ..task_files import read_record, read_text
+from ..task_files import read_config, read_text
 
 # %% ../../nbs/08_adapters/19_arc.ipynb #94f9a3d8
 INSTRUCTION = """\
@@ -75,7 +75,7 @@ class Metadata(BaseModel):
 
 # %% ../../nbs/08_adapters/19_arc.ipynb #88f7cf24
 def _find_game(path: Path, wanted: str) -> tuple[Path, Metadata]:
-    games = {file: read_record(file, Metadata) for file in _metadata_files(path)}
+    games = {file: read_config(file, Metadata) for file in _metadata_files(path)}
     matches = {
         file.parent: about
         for file, about in games.items()

@@ -18,7 +18,7 @@ from pydantic import BaseModel, PositiveFloat, PositiveInt, ValidationError
 
 from ..errors import SetupError
 from ..task import Task, megabytes
-from ..task_files import read_config, read_record, read_text
+from ..task_files import read_config, read_text
 from ..verdicts import Invalid, Verdict
 from ..verifier.submission import Submission
 
@@ -161,7 +161,7 @@ def load(
     floor: float | None = None,
     by_pass_rate: bool = False,
 ) -> Task:
-    spec = read_record(path, _TaskSpec)
+    spec = read_config(path, _TaskSpec)
     benchmark = read_config(path.with_name("BENCHMARK.yaml"), _Benchmark)
     judge = spec.judge
     if spec.game_mode or judge.game_server_cmd:

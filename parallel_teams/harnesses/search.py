@@ -16,6 +16,7 @@ from typing import Any
 
 from ..errors import SetupError
 from ._search_agent import SearchAgent, lines_of
+from ..protocols import verified
 from ..resources import Resources
 from ..settings import Options, Settings
 from ..task import Task
@@ -137,14 +138,7 @@ class OrchestratorPolicy(SearchAgent):
 
 # %% ../../nbs/07_other_harnesses/02_search.ipynb #89ea98f4
 _NEEDS: dict[type[SearchAgent], set[str]] = {
-    VerifiedPolicy: {
-        "claim_slot",
-        "list_slots",
-        "publish",
-        "report_failure",
-        "list_posts",
-        "adopt",
-    },
+    VerifiedPolicy: {each.__name__ for each in (*verified.SHARED, verified.adopt)},
     ForumPolicy: {"post", "list_posts", "read_post"},
     OrchestratorPolicy: {"assign", "wait"},
     WorkerPolicy: {"report", "wait"},

@@ -216,8 +216,11 @@ def _unfinished(wanted: Manifest) -> Path | None:
         with suppress(SetupError, KeyError):
             old = _flat(found := (folder := RunFolder(path)).manifest())
             same = all(old[name] == new[name] for name in Limits.model_fields)
-            if same and not _differences(found, wanted) and folder.status() != Status.FINISHED:
-                return folder.path
+            if same and folder.status() != Status.FINISHED:
+                if not (different := _differences(found, wanted)):
+                    return folder.path
+                if different == ["task"] and found.task == wanted.task:
+                    print(f"Not picking up {path}, since its task differs.", file=sys.stderr)
     return None
 
 # %% ../../nbs/09_runs/08_launch.ipynb #5dd5c379

@@ -31,7 +31,12 @@ from parallel_teams.verifier.fingerprint import (
     parts,
     setting_parts,
 )
-from ..verifier.legacy_fingerprint import legacy_fingerprint, legacy_parts, source_of
+from parallel_teams.verifier.legacy_fingerprint import (
+    is_partly_ours,
+    legacy_fingerprint,
+    legacy_parts,
+    source_of,
+)
 from ..verifier.pool import pickled
 
 # %% ../../nbs/09_runs/05_saved_launch.ipynb #ea6500cb
@@ -137,8 +142,9 @@ def load_launch(folder: RunFolder) -> tuple[Task, Settings, dict[str, str]]:
 def check_same_task(
     folder: RunFolder, task: Task, before: Mapping[str, str], ignore: Collection[str]
 ) -> None:
-    now = parts(task) if folder.manifest().legacy_fingerprint else legacy_parts(task)
-    if SOURCE in ignore:  # and so each module that it imports
+    old = not folder.manifest().legacy_fingerprint
+    now = legacy_parts(task) if old else parts(task)
+    if SOURCE in ignore or (old and is_partly_ours(task)):  # and so each module that it imports
         ignore = [*ignore, *(name for name in before if name.startswith(SOURCE))]
     if different := [n for n in before if now.get(n) != before[n] and n not in ignore][:5]:
         raise SetupError(

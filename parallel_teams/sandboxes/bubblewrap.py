@@ -30,14 +30,8 @@ from ._quotas import Quota, QuotaMonitor
 WORKSPACE = Path("/workspace")
 _SYSTEM = ("usr", "bin", "sbin", "lib", "lib32", "lib64")
 _ETC = ("alternatives", "ld.so.*", "passwd", "group", "localtime", "fonts", "java*")
-_ETC_NETWORK = (
-    "resolv.conf",
-    "hosts",
-    "nsswitch.conf",
-    "ssl/certs",
-    "pki/ca-trust",
-    "pki/tls/certs",
-)
+_ETC_TLS = ("ssl/certs", "pki/ca-trust", "pki/tls/certs")
+_ETC_NETWORK = ("resolv.conf", "hosts", "nsswitch.conf", *_ETC_TLS)
 
 
 def _shown(network: bool) -> list[Path]:

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from ..cache import file_digests
+from ..errors import SetupError
 from ..protocol import tool
 from ..sandboxes.container import context_digest
 from ..task import Task
@@ -66,10 +67,18 @@ def describe_code(function: Callable[..., Any], reader: CodeReader, as_tool: boo
     """A tool also counts by its name, description and arguments, which a model reads."""
     if is_ours(function):
         return _our_code(function)
+    if isinstance(declared := getattr(function, "fingerprint", None), str):
+        return declared
     if inspect.isfunction(function) and is_importable(function):
         reader.add_module(function.__module__, even_if_installed=True)
     shown = [(each := tool(function)).name, each.description, each.parameters] if as_tool else []
-    return ascii([reader.describe(function), *shown])
+    try:
+        return ascii([reader.describe(function), *shown])
+    except RecursionError:
+        raise SetupError(
+            f"{function!r:.60} uses objects that are nested too deeply to compare. Name its "
+            'version, as in `verify.fingerprint = "v1"`, and change that when its scoring changes.'
+        ) from None
 
 # %% ../../nbs/04_verifier/08_fingerprint.ipynb #5133fdb7
 _COUNTED_APART: dict[str, Any] = {

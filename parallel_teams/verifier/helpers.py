@@ -45,11 +45,8 @@ def read_numbers(file: Path, space: Mapping[str, tuple[float, float]]) -> dict[s
     """A JSON object with a number in range for each name in `space`, in that order."""
     answer = read_json(file)
     if not isinstance(answer, dict) or answer.keys() != space.keys():
-        names = (
-            ", ".join(space)
-            if len(space) <= 20
-            else "{} to {}".format(*list(space)[:: len(space) - 1])
-        )
+        keys = list(space)
+        names = ", ".join(keys) if len(keys) <= 20 else f"{keys[0]} to {keys[-1]}"
         raise Invalid(f"{file.name} must be an object with exactly these keys: {names}.")
     for name, (low, high) in space.items():
         if type(answer[name]) not in (int, float) or not low <= answer[name] <= high:

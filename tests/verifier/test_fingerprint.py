@@ -30,6 +30,7 @@ import numpy as np, polars as pl
 import parallel_teams as pt
 
 TARGET, UNUSED = 3, 1
+GRAVITY = 9.8
 WEIGHTS = np.array([1.0, 2.0])
 TABLE = pl.DataFrame({"bonus": [5]})
 WORDS, PATTERN = {"left", "right", "up"}, re.compile("a+")
@@ -47,7 +48,11 @@ class Judge:
         return 7
 
     def __call__(self, x):
-        return self.scale * x + self.offset
+        return self.scale * x + self.offset + Planet().g
+
+class Planet:
+    def __init__(self):
+        self.g = GRAVITY
 
 def make(judge):
     def verify(submission):
@@ -81,6 +86,7 @@ SCORING = {
     "a default": ("power=2", "power=3"),
     "a field of an object": ("Judge(0.5)", "Judge(0.6)"),
     "a property": ("return 7", "return 8"),
+    "a constant of a constructor": ("9.8", "1.6"),
     "a method": ("* x +", "* x -"),
 }
 _cells = count()
@@ -104,6 +110,71 @@ def test_a_notebook_verifier_is_the_same_in_another_process():
     variables = os.environ | {"PYTHONHASHSEED": "1"}
     printed = subprocess.check_output([sys.executable, "script.py"], env=variables, text=True)
     assert printed.strip() == fingerprint(run_cell()["task"])
+
+
+STATEFUL = """
+import functools, numpy as np, parallel_teams as pt
+from random import gauss
+from numpy.random import normal
+from parallel_teams.verifier.fingerprint import fingerprint
+
+CACHE, SEEN, calls, HUGE = {}, [], 0, 10**5000
+LENGTHS = {word: len(word) for word in {"one", "three", "seven", "eleven"}}
+seeded, unseeded = np.random.default_rng(SEED), np.random.default_rng()
+
+class Town:
+    @functools.cached_property
+    def size(self):
+        return len(self.roads)
+
+TOWNS = [Town() for _ in range(30)]
+for town in TOWNS:
+    town.roads = [other for other in TOWNS if other is not town]
+
+def verify(submission):
+    global calls
+    calls += 1
+    CACHE[calls] = gauss(0, 1) + normal() + seeded.random() + unseeded.random()
+    SEEN.append(submission)
+    return CACHE[calls] + TOWNS[0].size + len(LENGTHS) + HUGE % 7
+
+task = pt.Task(instruction="Guess.", verify=verify)
+before = fingerprint(task)
+verify(None)
+print(before, fingerprint(task))
+"""
+
+
+def test_state_that_changes_as_a_verifier_is_used_does_not_count():
+    def digests(seed, hash_seed):
+        Path("script.py").write_text(f"SEED = {seed}{STATEFUL}")
+        variables = os.environ | {"PYTHONHASHSEED": hash_seed}
+        return subprocess.check_output([sys.executable, "script.py"], env=variables).split()
+
+    assert len(same := {*digests(0, "1"), *digests(0, "2")}) == 1
+    assert same.isdisjoint(digests(1, "1"))
+
+
+def test_a_declared_fingerprint_stands_for_objects_that_are_too_deep():
+    chain = []
+    for _ in range(5000):
+        chain = [chain]
+    task = pt.Task(instruction="Guess.", verify=lambda submission: len(chain))
+    with pytest.raises(SetupError, match="nested too deeply"):
+        fingerprint(task)
+    digests = set()
+    for task.verify.fingerprint in ("v1", "v2", "v1"):
+        digests.add(fingerprint(task))
+    assert len(digests) == 2
+
+
+def test_modules_are_found_without_source_and_are_never_run(monkeypatch):
+    Path("lazy_of_mine.py").write_text("def train():\n    from script_of_mine import fit\n")
+    Path("script_of_mine.py").write_text("raise SystemExit('this ran')")
+    monkeypatch.syspath_prepend(Path.cwd())
+    exec("def verify(s):\n    import lazy_of_mine", names := {"__name__": "__main__"})
+    found = code_parts(pt.Task(instruction="Go.", verify=names["verify"]))
+    assert [name.split()[-1] for name in found] == ["source", "lazy_of_mine", "script_of_mine"]
 
 
 def test_lambdas_and_functions_with_no_source_are_told_apart():
