@@ -7,10 +7,9 @@ __all__ = ['VerdictStatus', 'Direction', 'BETTER', 'SIGN', 'Verdict', 'Invalid',
 
 # %% ../nbs/01_core/10_verdicts.ipynb #3b645b81
 import math
-import numbers
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
-from decimal import Decimal
+from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
 from .markup import card, pre, table
@@ -40,20 +39,34 @@ class Invalid(Exception):
     """Raise this in a verifier or a tool to turn an agent down. The agent is shown the message."""
 
 # %% ../nbs/01_core/10_verdicts.ipynb #4b60e85a
+def _as_number(score: Any) -> float | None:
+    with suppress(Exception):  # any library's conversion can raise anything
+        if unwrap := getattr(score, "tolist", None) or getattr(score, "to_list", None):
+            score = unwrap()
+            while isinstance(score, list) and len(score) == 1:
+                score = score[0]
+        if hasattr(score, "__float__") and not isinstance(score, bool):
+            try:
+                return float(score)
+            except OverflowError:
+                return math.inf
+    return None
+
+
 def as_verdict(result: object) -> Verdict:
     """A verifier's result, as a verdict that has a finite score exactly when it is valid."""
     verdict = result if isinstance(result, Verdict) else Verdict()
-    score = verdict.score if isinstance(result, Verdict) else result
+    given = verdict.score if isinstance(result, Verdict) else result
     if verdict.status not in get_args(VerdictStatus):
         return Verdict(status="error", feedback=f"Unknown verdict status {verdict.status!r}.")
     if verdict.status != "valid":
-        return replace(verdict, score=None)
-    if isinstance(score, bool) or not isinstance(score, numbers.Real | Decimal):
-        why = f"The verifier gave {score!r:.80} as the score. Return a float or a Verdict."
+        return Verdict(None, verdict.feedback, verdict.metrics, verdict.status)
+    if (score := _as_number(given)) is None:
+        why = f"The verifier gave {given!r:.80} as the score. Return a float or a Verdict."
         return Verdict(status="error", feedback=why)
     if not math.isfinite(score):
         return Verdict(status="invalid", feedback=f"The score is {score}, not a finite number.")
-    return replace(verdict, score=float(score))
+    return Verdict(score, verdict.feedback, verdict.metrics)
 
 # %% ../nbs/01_core/10_verdicts.ipynb #97d81326
 def beats(score: float | None, other: float | None, direction: Direction) -> bool:

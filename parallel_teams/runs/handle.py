@@ -7,6 +7,7 @@ __all__ = ['ProgressStyle', 'limits_of', 'used_of_limits', 'fraction_done', 'sum
            'run_warnings', 'Run', 'load', 'stop']
 
 # %% ../../nbs/09_runs/04_run.ipynb #5e961ffe
+import shutil
 import sys
 import tempfile
 import time
@@ -27,7 +28,8 @@ from . import frames
 from .folder import Manifest, RunFolder
 from ..status import Status, StopReason
 from ..store import summaries
-from ..store.database import Store
+from ..store.database import DamagedStore, Store
+from ..store.rows import EventRow
 from ..task import SHARED
 from ..verdicts import beats
 
@@ -132,8 +134,7 @@ class Best:
 
 def find_best(folder: RunFolder) -> Best | None:
     direction, final, best = folder.manifest().direction, (folder.path / "best").is_dir(), None
-    for team, store in frames.stores(folder):
-        row = store.best(direction) if store else None
+    for team, row in frames.read_stores(folder, lambda store: store.best(direction))[0].items():
         leading = best.score if best else None
         if row and row.score is not None and beats(row.score, leading, direction):
             best = Best(row.score, team, row.agent, folder, row.files, final)
@@ -156,9 +157,62 @@ def run_warnings(folder: RunFolder) -> Iterator[str]:
             f"{stuck} agents were retired, since their replies or requests kept failing. "
             "pt.resume gives them another try."
         )
-    stores = (store for _, store in frames.stores(folder) if store)
-    if errors := [text for store in stores for text in summaries.verifier_errors(store)]:
+    if edited := sorted({name for event in events for name in event.edited}):
+        yield (
+            f"The task's files changed while the run was live: {', '.join(edited[:5])}. If the "
+            "verifier opens or runs them, or agents see them, the scores may not be comparable."
+        )
+    found, damaged = frames.read_stores(folder, summaries.verifier_errors)
+    if damaged:
+        yield f"Teams {list(damaged)} count as failed. {next(iter(damaged.values()))}"
+    if status in (Status.FINISHED, Status.STOPPED) and folder.logs(with_rows=True):
+        yield "Some rows are still in a team.db-wal file. To copy this run, use its `pack`."
+    if errors := [text for texts in found.values() for text in texts]:
         yield f"The verifier itself broke {len(errors)} times. The first:\n{errors[0]}"
+
+# %% ../../nbs/09_runs/04_run.ipynb #6d9a0954
+def _copy_store(source: Path, target: Path, live: bool) -> None:
+    target.parent.mkdir(parents=True)
+    try:
+        with closing(Store(source)) as store:
+            store.copy_to(target)
+    except DamagedStore:  # it goes along as it is, or the team would seem not to have started
+        for file in source.parent.glob(f"{source.name}*"):
+            shutil.copyfile(file, target.with_name(file.name))
+        return
+    if live:
+        with closing(Store(target, writable=True)) as store:
+            if (event := store.last_event()) and event.status == Status.RUNNING:
+                store.append(EventRow(store.seconds(), time.time(), Status.STOPPED, "packed"))
+
+
+def _copy_records(folder: RunFolder, copy: RunFolder) -> None:
+    live = folder.alive()
+    copy.claim().close()
+    for name in ("run.json", "events.jsonl"):
+        if (folder.path / name).exists():
+            shutil.copyfile(folder.path / name, copy.path / name)
+    for team in range(len(copy.manifest().teams)):
+        if folder.store(team).exists():
+            _copy_store(folder.store(team), copy.store(team), live)
+    if live and copy.status() == Status.DEAD:
+        copy.record(Status.STOPPED, "packed")
+    if best := find_best(copy):
+        (copy.path / "best").mkdir()
+        best.write(copy.path / "best")
+
+
+def _pack(folder: RunFolder, target: Path) -> None:
+    if target.exists():
+        raise SetupError(f"{target} already exists. Give a new folder, or a new .zip file.")
+    if host := folder.other_host():
+        raise SetupError(f"The run in {folder.path} is live on {host}. Pack it there.")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".packing-", dir=target.parent) as scratch:
+        _copy_records(folder, RunFolder(draft := Path(scratch, target.stem)))
+        if target.suffix.lower() == ".zip":
+            draft = Path(shutil.make_archive(str(draft), "zip", scratch, draft.name))
+        draft.rename(target)
 
 # %% ../../nbs/09_runs/04_run.ipynb #07c9ce3b
 class Run:
@@ -245,6 +299,14 @@ class Run:
         from parallel_teams.runs.charts import progress_chart
 
         return progress_chart(self.teams)
+
+    def pack(self, path: str | Path) -> Path:
+        """Copy the run's records and its winner to a new folder or `.zip` file, for sharing.
+
+        The run may be live or dead. The copy has no workspaces or code, so it cannot be resumed.
+        """
+        _pack(self._folder, target := Path(path).expanduser().absolute())
+        return target
 
     def wait(self, timeout: float | None = None, *, progress: ProgressStyle = True) -> Self:
         """Block until the run ends. `progress` is True for a bar, "lines" for a log, or False."""

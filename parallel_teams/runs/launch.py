@@ -22,12 +22,12 @@ from typing import IO, Any
 
 from ..errors import SetupError, unknown
 from ..processes import kill_tree, start_python
+from . import frames
 from .backend import check_machine
 from .folder import Manifest, RunFolder, runs_in
-from .frames import stuck_agents
 from .handle import ProgressStyle, Run, load
 from .runner import execute_run
-from .saved import check_changes, extends, manifest_of, save_launch
+from .saved import check_changes, extends, manifest_of, pickled_launch
 from ..settings import MAY_CHANGE, Limits, Options, Settings, secret_in, secrets_in_use
 from ..settings_file import resolve
 from ..status import Status
@@ -67,15 +67,18 @@ def _has_started(folder: RunFolder) -> bool:
 
 @contextmanager
 def _claimed(folder: RunFolder, task: Task, settings: Settings) -> Iterator[IO[bytes]]:
-    manifest = manifest_of(task, settings).model_dump_json()
+    manifest = manifest_of(task, settings, folder.path).model_dump_json()
+    launch, draft = pickled_launch(folder, task, settings), folder.path / "run.new"
     made = [path for path in (folder.path, *folder.path.parents) if not path.exists()]
     with folder.claim() as lock:
         try:
-            (folder.path / "run.json").write_text(manifest + "\n", encoding="utf-8")
-            save_launch(folder, task, settings)
+            (folder.path / "launch.pickle").write_bytes(launch)
+            draft.write_text(manifest + "\n", encoding="utf-8")
+            draft.rename(folder.path / "run.json")
             yield lock
         except BaseException:
             if not _has_started(folder):
+                draft.unlink(missing_ok=True)
                 folder.clear()
                 for path in itertools.takewhile(lambda path: not any(path.iterdir()), made):
                     path.rmdir()
@@ -154,7 +157,7 @@ def run(task: TaskLike, *, progress: ProgressStyle = True, **settings: Any) -> R
 async def run_here(task: TaskLike, **settings: Any) -> Run:
     """As `run`, but in this process and event loop, where a debugger can reach it."""
     task, resolved, folder = await asyncio.to_thread(_plan, task, settings)
-    with _claimed(folder, task, resolved):
+    with _claimed(folder, task, resolved), folder.signed():
         await execute_run(folder, task, resolved)
     return Run(folder.path)
 
@@ -168,7 +171,9 @@ def restart(run: Run | str | Path, *, ignore: Iterable[str] = (), **changes: Any
         raise SetupError(f"The changes hold the value of {name}. Name it with api_key_env.")
     with folder.reclaim() as lock:
         finished = [event.status for event in folder.events()[-1:]] == [Status.FINISHED]
-        if not finished or extends(changes) or len(stuck_agents(folder)):
+        # An extension that was killed as it started has put teams back in the queue.
+        finished = finished and set(run.teams["status"]) == {Status.FINISHED}
+        if not finished or extends(changes) or len(frames.stuck_agents(folder)):
             ignored = [ignore] if isinstance(ignore, str) else list(ignore)
             start_runner(folder, lock, json.dumps(changes), json.dumps(ignored))
     return run
@@ -237,7 +242,9 @@ def start_or_resume(task: TaskLike, **arguments: Any) -> Run:
         f"Picking up the run in {out}. To start another, set `out` to a new folder.",
         file=sys.stderr,
     )
-    if RunFolder(out).status().live:
+    # A requeued job can be here a moment after it was killed on another host.
+    folder = RunFolder(out)
+    if folder.other_host(wait=True) if folder.other_host() else folder.status().live:
         return Run(out)
     # An argument that is as it was at the launch does not undo what a resume has changed since.
     old, new = _flat(found), _flat(wanted)

@@ -170,6 +170,7 @@ async def run_team(
     unaware = {each.number: each.step for each in team.members if each.shell.notice == ROLLED_BACK}
     warning, error, owed = "", "", False
     try:
+        team.scoreboard.score_owed()
         await _play(team, context)
         seconds, warning = team.clock(), await _keep_final_files(team, context, unaware)
         owed = not await _await_verdicts(team, resources)

@@ -9,11 +9,12 @@ __all__ = ['Stamp', 'Scoreboard']
 import asyncio
 import itertools
 import json
+import time
 
 from ..files import Files
 from ..store import queries
-from ..store.database import Clock, Store
-from ..store.rows import HoldoutRow, SubmissionRow, pack_files
+from ..store.database import SUBMITTED, Clock, Store
+from ..store.rows import EventRow, HoldoutRow, SubmissionRow, pack_files
 from ..verdicts import Verdict, beats
 from ..verifier.pool import VerifierPool
 
@@ -24,21 +25,30 @@ Stamp = tuple[int, int, int, float]  # a submission's id, agent, step and second
 class Scoreboard:
     def __init__(self, store: Store, clock: Clock, verifier: VerifierPool) -> None:
         self._store, self._clock, self._verifier = store, clock, verifier
-        self._ids = itertools.count(queries.last_id(store, SubmissionRow) + 1)
+        self._owed = [(event.seconds, json.loads(event.detail)) for event in store.unanswered()]
+        taken = [queries.last_id(store, SubmissionRow), *(owed[0] for _, owed in self._owed)]
+        self._ids = itertools.count(max(taken) + 1)
         # Final scores from before a resume were never meant for the agents.
-        live, self._direction = verifier.task.feedback == "live", verifier.task.direction
-        self._best = store.best_scores(self._direction) if live else {}
+        self._live, self._direction = verifier.task.feedback == "live", verifier.task.direction
+        self._best = store.best_scores(self._direction) if self._live else {}
         self._pending = set[asyncio.Task[Verdict]]()
 
     def best_score(self, agent: int) -> float | None:
         return self._best.get(agent)
 
     async def submit(self, agent: int, step: int, files: Files) -> Verdict:
-        job = asyncio.create_task(self._score((next(self._ids), agent, step, self._clock()), files))
-        self._pending.add(job)
-        verdict = await asyncio.shield(job)
+        id, seconds, (index, blobs) = next(self._ids), self._clock(), pack_files(files)
+        owed = EventRow(seconds, time.time(), SUBMITTED, json.dumps([id, agent, step, index]))
+        self._store.append(*[owed] * self._live, *blobs)
+        verdict = await asyncio.shield(job := self._start((id, agent, step, seconds), index, files))
         self._pending.discard(job)
         return verdict
+
+    def score_owed(self) -> None:
+        """Start on the submissions from before a resume that have no verdict."""
+        while self._owed:
+            seconds, (id, agent, step, index) = self._owed.pop(0)
+            self._start((id, agent, step, seconds), index, self._store.files(index))
 
     async def confirm(self, files: Files) -> tuple[Verdict, float]:
         """A verdict that is not a submission, and the seconds spent waiting for it."""
@@ -47,19 +57,22 @@ class Scoreboard:
     def refuse(self, agent: int, step: int, why: str) -> Verdict:
         """Record a submission whose files could not even be frozen."""
         verdict = Verdict(status="invalid", feedback=why)
-        self._record((next(self._ids), agent, step, self._clock()), {}, verdict, 0.0)
+        self._record((next(self._ids), agent, step, self._clock()), "{}", verdict, 0.0)
         return verdict
 
-    async def _score(self, stamp: Stamp, files: Files) -> Verdict:
-        verdict, waited = await self._verifier.score(files)
-        self._record(stamp, files, verdict, waited)
-        return verdict
+    def _start(self, stamp: Stamp, index: str, files: Files) -> asyncio.Task[Verdict]:
+        async def score() -> Verdict:
+            verdict, waited = await self._verifier.score(files)
+            self._record(stamp, index, verdict, waited)
+            return verdict
 
-    def _record(self, stamp: Stamp, files: Files, verdict: Verdict, waited: float) -> None:
-        index, blobs = pack_files(files)
+        self._pending.add(job := asyncio.create_task(score()))
+        return job
+
+    def _record(self, stamp: Stamp, index: str, verdict: Verdict, waited: float) -> None:
         details = verdict.feedback, json.dumps(verdict.metrics), index
         row = SubmissionRow(*stamp, verdict.status, verdict.score, waited, *details)
-        self._store.append(row, *blobs)
+        self._store.append(row)
         if row.score is not None and beats(row.score, self.best_score(row.agent), self._direction):
             self._best[row.agent] = row.score
 

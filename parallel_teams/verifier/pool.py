@@ -7,9 +7,12 @@ __all__ = ['LOAD_SECONDS', 'pickled', 'Worker', 'VerifierPool', 'verify']
 
 # %% ../../nbs/04_verifier/04_verify.ipynb #9c4cc601
 import asyncio
+import itertools
 import json
 import os
 import pickle
+import shutil
+import signal
 import socket
 import subprocess
 import tempfile
@@ -41,12 +44,13 @@ def pickled(value: object) -> bytes:
 
 # %% ../../nbs/04_verifier/04_verify.ipynb #330635d2
 LOAD_SECONDS = 300
+_FROM_OUTSIDE = (signal.SIGTERM, signal.SIGKILL, signal.SIGINT, signal.SIGHUP)
 
 
 class Worker:
     """Our end of one worker process."""
 
-    def __init__(self, cores: Sequence[int], threads: int) -> None:
+    def __init__(self, cores: Sequence[int], threads: int, pinned: tuple[Path, int]) -> None:
         self.cores = cores
         self._folder = Path(tempfile.mkdtemp(prefix="verifier-"))
         self._watchdog = Watchdog()
@@ -55,7 +59,7 @@ class Worker:
         with theirs:
             self._process = start_python(
                 "verifier.worker",
-                *(theirs.fileno(), self._folder),
+                *(theirs.fileno(), self._folder, *pinned),
                 watchdog=self._watchdog,
                 defaults={"OMP_NUM_THREADS": str(threads)},  # for OpenBLAS, MKL and PyTorch
                 pass_fds=[theirs.fileno()],
@@ -63,7 +67,7 @@ class Worker:
             )
         if cores:
             os.sched_setaffinity(self._process.pid, cores)
-        self.healthy = True
+        self.healthy, self.killed = True, False
 
     async def load(self, recipe: bytes) -> Verdict:
         self._reader, self._writer = await asyncio.open_connection(sock=self._socket, limit=2**30)
@@ -84,6 +88,7 @@ class Worker:
             return Verdict(status="timeout", feedback="The verification ran out of time.")
         except (asyncio.IncompleteReadError, ConnectionError):
             code = self._kill()
+            self.killed = -code in _FROM_OUTSIDE
             return Verdict(
                 status="error", feedback=f"The verifier's process died (exit code {code})."
             )
@@ -114,42 +119,52 @@ class VerifierPool:
         self._free_cores = list(cores)
         self.task, self._recipe, self._resources = sandbox.task, pickled(sandbox), resources
         self._idle: list[Worker] = []
+        self._copies = Path(tempfile.mkdtemp(prefix="verifier-modules-"))
+        self._since = self._copies.stat().st_ctime_ns  # by the clock that dates files
 
     async def score(
         self, files: Files, *, holdout: bool = False, timeout: float | None = None
     ) -> tuple[Verdict, float]:
         """The verdict, and the seconds spent waiting for a worker."""
         async with self._resources.slot("verifier") as waited:
+            job, tries = pickle.dumps((files, holdout)), itertools.count()
             worker = self._idle.pop() if self._idle else await self._new_worker()
-            try:
-                job = pickle.dumps((files, holdout))
-                return await worker.ask(job, timeout or self.task.timeout), waited
-            finally:
-                if worker.healthy:
-                    self._idle.append(worker)
-                else:
-                    self._discard(worker)
+            while True:
+                try:
+                    verdict = await worker.ask(job, timeout or self.task.timeout)
+                finally:
+                    if worker.healthy:
+                        self._idle.append(worker)
+                    else:
+                        self._discard(worker)
+                if not self._try_again(worker, next(tries)):
+                    return verdict, waited
+                worker = await self._new_worker()  # the idle ones may have had the same signal
+
+    def _try_again(self, worker: Worker, earlier_tries: int) -> bool:
+        return worker.killed and (not earlier_tries or self._resources.stop_asked is not None)
 
     async def warm_up(self) -> None:
         """Start a worker now, or raise a `SetupError` if the verifier does not load."""
         self._idle.append(await self._new_worker())
 
-    async def _new_worker(self) -> Worker:
+    async def _new_worker(self, earlier_tries: int = 0) -> Worker:
         cores = self._free_cores.pop() if self._free_cores else ()
-        worker = Worker(
-            cores, len(cores) or max(1, len(usable_cores()) // self._resources.verifiers)
-        )
+        threads = len(cores) or max(1, len(usable_cores()) // self._resources.verifiers)
+        worker = Worker(cores, threads, (self._copies, self._since))
         try:
-            loaded = await worker.load(self._recipe)
-            if loaded.status != "valid":
-                raise SetupError(
-                    f"The verifier of {self.task.name!r} does not load. Mend it, and try it with "
-                    f"pt.verify.\n{loaded.feedback}"
-                )
+            if (loaded := await worker.load(self._recipe)).status == "valid":
+                return worker
         except BaseException:
             self._discard(worker)
             raise
-        return worker
+        self._discard(worker)
+        if self._try_again(worker, earlier_tries):
+            return await self._new_worker(earlier_tries + 1)
+        raise SetupError(
+            f"The verifier of {self.task.name!r} does not load. Mend it, and try it with "
+            f"pt.verify.\n{loaded.feedback}"
+        )
 
     def _discard(self, worker: Worker) -> None:
         worker.close()
@@ -161,6 +176,7 @@ class VerifierPool:
     def __exit__(self, *error: object) -> None:
         while self._idle:
             self._idle.pop().close()
+        shutil.rmtree(self._copies, ignore_errors=True)
 
 # %% ../../nbs/04_verifier/04_verify.ipynb #fba63bda
 def verify(

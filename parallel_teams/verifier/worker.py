@@ -6,17 +6,21 @@
 __all__ = ['PAUSE', 'RESUME', 'run_verifier', 'error_verdict', 'encode', 'main']
 
 # %% ../../nbs/04_verifier/02_worker.ipynb #1f3de6d8
+import hashlib
 import inspect
 import json
 import os
 import pickle
 import shutil
 import socket
+import sysconfig
 import traceback
-from collections.abc import Callable
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, closing, suppress
 from functools import cache
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
+from types import CodeType
 from typing import Any
 
 from ..errors import SetupError
@@ -61,13 +65,61 @@ def error_verdict(error: BaseException) -> Verdict:
     text = "".join(traceback.format_list(frames) + traceback.format_exception_only(error))
     return Verdict(status="error", feedback=text.strip(), metrics={"error": type(error).__name__})
 
-# %% ../../nbs/04_verifier/02_worker.ipynb #89dc389b
-def encode(verdict: Verdict) -> bytes:
-    def plain(value: Any) -> Any:
-        return value.tolist() if hasattr(value, "tolist") else str(value)
+# %% ../../nbs/04_verifier/02_worker.ipynb #e69e7f6d
+def _text(value: object) -> str:
+    """Text that can be stored as UTF-8."""
+    with suppress(Exception):
+        raw = value if isinstance(value, bytes) else str(value).encode(errors="backslashreplace")
+        return raw.decode(errors="backslashreplace")
+    return f"<{type(value).__name__}>"
 
-    fields = {**vars(verdict), "feedback": cut_middle(str(verdict.feedback))}
-    return json.dumps({**fields, "metrics": dict(verdict.metrics)}, default=plain).encode() + b"\n"
+
+def _plain(value: Any, within: tuple[int, ...] = ()) -> object:
+    """`value` in JSON's types. `within` has the ids of the containers around it."""
+    if id(value) in within or len(within) > 50:
+        return "..."
+    inner = (*within, id(value))
+    with suppress(Exception):
+        value = value.tolist() if hasattr(value, "tolist") else value
+        if isinstance(value, Mapping):
+            return {_key(key): _plain(each, inner) for key, each in value.items()}
+        if isinstance(value, list | tuple | set | frozenset):
+            return [_plain(each, inner) for each in value]
+        return json.loads(json.dumps(value))
+    return _text(value)
+
+
+def _key(key: object) -> object:
+    return _text(key) if isinstance(plain := _plain(key), list | dict) else plain
+
+
+def encode(verdict: Verdict) -> bytes:
+    feedback = "" if verdict.feedback is None else cut_middle(_text(verdict.feedback))
+    if not isinstance(metrics := _plain(verdict.metrics), dict):
+        metrics = {} if metrics is None else {"value": metrics}
+    fields = Verdict(verdict.score, feedback, metrics, verdict.status)
+    return json.dumps(vars(fields)).encode() + b"\n"
+
+# %% ../../nbs/04_verifier/02_worker.ipynb #3cc5d12d
+def _pin_imports(copies: Path, since: int) -> None:
+    """Import each module that was there at the time `since` as it was then."""
+    load, stdlib = SourceFileLoader.get_code, sysconfig.get_path("stdlib")
+
+    def get_code(self: SourceFileLoader, fullname: str) -> CodeType | None:
+        path = Path(self.path).absolute()
+        if "-packages" in str(path) or path.is_relative_to(stdlib):
+            return load(self, fullname)
+        if not (copy := copies / hashlib.sha256(bytes(path)).hexdigest()).exists():
+            source = path.read_bytes()
+            if path.stat().st_ctime_ns > since:
+                return self.source_to_code(source, self.path)
+            copies.mkdir(mode=0o700, exist_ok=True)  # systems clear out old temporary folders
+            (draft := copies / str(os.getpid())).write_bytes(source)
+            draft.rename(copy)
+        return self.source_to_code(copy.read_bytes(), self.path)
+
+    # Every way of importing a source file ends here, and this process is the verifier's alone.
+    SourceFileLoader.get_code = get_code  # type: ignore[method-assign,assignment]
 
 # %% ../../nbs/04_verifier/02_worker.ipynb #938c4639
 PAUSE, RESUME = b"pause\n", b"resume\n"
@@ -82,7 +134,8 @@ def _check_signature(verify: Callable[..., Any]) -> None:
         raise SetupError("verify must be a plain function. Remove `async`.")
 
 
-def main(descriptor: str, folder: str) -> None:
+def main(descriptor: str, folder: str, copies: str, since: str) -> None:
+    _pin_imports(Path(copies), int(since))
     parent = socket.socket(fileno=int(descriptor))
     parent.set_inheritable(False)
     jobs = parent.makefile("rb")
@@ -113,7 +166,4 @@ def main(descriptor: str, folder: str) -> None:
                 sandbox.leased = held.enter_context(lease(visible_gpus(), count))
                 parent.sendall(RESUME)
             verdict = run_verifier(task, files, holdout, Path(folder, "files"), ready)
-        try:
-            parent.sendall(encode(verdict))
-        except (TypeError, ValueError) as error:
-            parent.sendall(encode(error_verdict(error)))
+        parent.sendall(encode(verdict))

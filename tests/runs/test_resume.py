@@ -10,8 +10,10 @@ import subprocess
 import sys
 import threading
 import time
+from contextlib import suppress
 from pathlib import Path
 
+import cloudpickle
 import papermill
 import polars as pl
 import psutil
@@ -20,7 +22,7 @@ from helpers import ROOT, Fault, call, count_task, hill_task, results, search, u
 
 import parallel_teams as pt
 from parallel_teams.runs.folder import RunFolder
-from parallel_teams.runs.frames import run_seconds
+from parallel_teams.runs.frames import run_seconds, stores
 from parallel_teams.runs.launch import restart, start_or_resume
 
 
@@ -269,6 +271,91 @@ def test_the_same_notebook_picks_up_where_it_was():
     assert (run.status, len(run.submissions)) == ("finished", 1000)
 
 
+def end_as_a_batch_system_does(run):
+    """SIGTERM to every process of the run, and SIGKILL a moment later."""
+    runner = psutil.Process(run.pid)
+    for process in (runner, *runner.children(recursive=True)):
+        with suppress(psutil.NoSuchProcess):
+            process.terminate()
+    time.sleep(1)
+    kill(run)
+
+
+def kill_while_starting(run, when):
+    """Resume a run, and kill its new runner as soon as `when(seconds)`."""
+
+    def killer():
+        def runners():
+            with suppress(psutil.Error):  # another child ended just now
+                return [p for p in psutil.Process().children() if str(run.path) in p.cmdline()]
+
+        (runner,), started = until(runners), time.monotonic()
+        until(lambda: when(time.monotonic() - started))
+        runner.kill()
+
+    (thread := threading.Thread(target=killer)).start()
+    try:
+        restart(run)
+    except ValueError as error:
+        if "The runner died" not in str(error):
+            raise
+    thread.join()
+    until(lambda: run.status != "running")
+
+
+def gated_task(blocks, **settings):
+    """A task whose verifier waits, if it `blocks` a submission, for as long as `gate` exists."""
+    (gate := Path("gate").absolute()).touch()
+
+    def verify(submission):
+        text = (submission.path / "answer.json").read_text()
+        if blocks(submission, text) and gate.exists():
+            gate.with_name("waiting").touch()
+            while gate.exists():
+                time.sleep(0.02)
+        return float(text)
+
+    return count_task(verify=verify, timeout=900, **settings), gate
+
+
+def interrupt_at_the_gate(run, gate):
+    """End the run in both ways while a verification waits, and then let it go on."""
+    for end in (kill, end_as_a_batch_system_does):
+        until(gate.with_name("waiting").exists, 300)
+        end(run)
+        gate.with_name("waiting").unlink()
+        if end is not kill:
+            gate.unlink()
+        restart(run)
+
+
+@pytest.mark.chaos
+def test_kills_in_the_first_launch_and_in_final_only_scoring_lose_no_score(server):
+    server.script = lambda request: call("submit", answer=str(10 + request.agent))
+    task, gate = gated_task(lambda submission, text: text == "12", feedback="final")
+    settings = server.settings | {"teams": 2, "team_size": 3, "max_steps": 1, "out": "run"}
+    Path("job").write_bytes(cloudpickle.dumps((task, settings)))
+    code = "import pickle, parallel_teams as pt; t, s = pickle.load(open('job', 'rb'))"
+    with subprocess.Popen([sys.executable, "-c", f"{code}; pt.start(t, **s)"]) as launcher:
+        until(lambda: Path("run/run.lock").exists() and Path("run/run.lock").read_text())
+        for process in (launcher, *psutil.Process(launcher.pid).children(recursive=True)):
+            process.kill()
+    until(lambda: pt.load("run").status == "dead")
+
+    run = start_or_resume(task, **settings)
+    interrupt_at_the_gate(run, gate)
+    assert run.wait(progress=False).status == "finished"
+    assert run.submissions.filter(superseded=False)["score"].sort().to_list() == [
+        10,
+        10,
+        11,
+        11,
+        12,
+        12,
+    ]
+    assert run.teams.select("score", "holdout_score").rows() == [(12, 12)] * 2
+
+
 @pytest.mark.chaos
 def test_twenty_kills_and_a_flaky_provider_lose_nothing(server):
     """Each reply has its own number, which its command, its post and its submission carry."""
@@ -295,15 +382,21 @@ def test_twenty_kills_and_a_flaky_provider_lose_nothing(server):
 
     server.script = server.summary = script
     shape = {"teams": 3, "team_size": 3, "max_live_agents": 6, "max_steps": 120}
-    run = pt.start(
-        count_task(), price=(0, 1000), max_tokens=20, max_cost=99, **shape, **server.settings
-    )
+    task, gate = gated_task(lambda submission, text: submission.holdout)
+    run = pt.start(task, price=(0, 1000), max_tokens=20, max_cost=99, **shape, **server.settings)
     timing = random.Random(1)
-    for _ in range(20):
+    for round in range(20):
         time.sleep(timing.uniform(0, 1.5))
         kill(run)
+        if round % 5 == 0:
+            pause = timing.uniform(0, 3)
+            kill_while_starting(run, lambda seconds, pause=pause: seconds > pause)
+        elif round % 5 == 1:  # at the trial call, or as the teams go back in the queue
+            tried = len(server.probes)
+            kill_while_starting(run, lambda _, tried=tried: len(server.probes) > tried)
         restart(run)
     done.set()
+    interrupt_at_the_gate(run, gate)
     assert run.wait(progress=False).status == "finished"
 
     assert set(run.agents.select("steps", "stop_reason").rows()) == {(120, "max_steps")}
@@ -332,10 +425,13 @@ def test_twenty_kills_and_a_flaky_provider_lose_nothing(server):
             if "interrupted" not in posted:
                 assert titles[json.loads(posted.split("\n")[0])["id"]] == number
     assert interrupted > 5
+    assert set(submissions["status"]) == {"valid"}
+    assert not [event for _, store in stores(RunFolder(run.path)) for event in store.unanswered()]
+    assert not RunFolder(run.path).logs()
     assert (posts["id"] == posts.select(pl.col("id").cum_count().over("team"))["id"]).all()
 
     answered = [request for request in served if request.agent is not None]
-    assert len(answered) - 9 * 120 <= 20 * 6  # only calls in flight at a kill were made again
+    assert len(answered) - 9 * 120 <= 30 * 6  # only calls in flight at a kill were made again
     billed, teams = 0.02 * len(served), run.teams
     assert (
         teams["cost"].sum() - 1e-6

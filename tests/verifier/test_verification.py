@@ -4,12 +4,14 @@ import os
 import subprocess
 import threading
 import time
+from dataclasses import dataclass
 from decimal import Decimal
 from fractions import Fraction
 from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
+import polars as pl
 import pytest
 from helpers import count_task, hill_task, processes_with, search, unique_seconds
 
@@ -38,19 +40,98 @@ def check(verify, text="", **settings):
     return verdicts(count_task(verify=verify, **settings), text)[0]
 
 
-@pytest.mark.parametrize("value", [2, 2.0, np.float32(2), np.int64(2), Fraction(2), Decimal(2)])
+class Tensor:
+    def __float__(self):
+        return 2.0
+
+
+NUMBERS = [2, 2.0, np.float32(2), np.longdouble(2), np.int64(2), Fraction(2), Decimal(2)]
+
+
+@pytest.mark.parametrize(
+    "value", [*NUMBERS, np.array(2.0), np.array([[2]]), pl.Series([2.0]), Tensor()]
+)
 def test_any_real_number_is_a_score(value):
     verdict = as_verdict(value)
     assert (verdict.status, verdict.score, type(verdict.score)) == ("valid", 2, float)
 
 
 @pytest.mark.parametrize(
-    "value", [float("nan"), float("inf"), -np.inf, "2", None, True, np.True_, [2], 2j, {"score": 2}]
+    "value",
+    [
+        *(float("nan"), float("inf"), -np.inf, Decimal("sNaN"), Fraction(10**400), np.ma.masked),
+        *("2", None, True, np.True_, [2], 2j, {"score": 2}),
+        *(np.array([2, 2]), np.array([]), np.array(True), np.array("2"), np.complex64(2)),
+    ],
 )
 def test_nothing_else_is(value):
     for verdict in (as_verdict(value), as_verdict(pt.Verdict(score=value))):
         assert verdict.status in ("invalid", "error")
         assert verdict.score is None
+
+
+def test_no_feedback_or_metrics_can_cost_a_score():
+    class Unprintable:
+        def __repr__(self):
+            raise RuntimeError
+
+    @dataclass(frozen=True)
+    class Detailed(pt.Verdict):
+        more: int = 0
+
+    def verify(submission):
+        loop = {}
+        loop["self"] = loop
+        keys = {np.int64(1): np.float32(0.5), (1, 2): {3}, None: Path("a")}
+        returned = [
+            pt.Verdict(1, metrics=keys),
+            pt.Verdict(1, None, None),
+            pt.Verdict(1, b"caf\xc3\xa9 \xff", [0.5, 2]),
+            pt.Verdict(1, "half of \ud83d", {"kept": 1, "loop": loop}),
+            pt.Verdict(1, Unprintable(), {"odd": Unprintable(), "huge": 10**5000, "type": np.int8}),
+            Detailed(1),
+        ]
+        return returned[int((submission.path / "answer.json").read_text())]
+
+    got = verdicts(count_task(verify=verify), *"012345")
+    assert [verdict.score for verdict in got] == [1] * 6
+    assert got[0].metrics == {"1": 0.5, "(1, 2)": [3], "null": "a"}
+    assert [v.feedback for v in got[1:4]] == ["", r"café \xff", r"half of \ud83d"]
+    assert [v.metrics for v in got[1:3]] == [{}, {"value": [0.5, 2]}]
+    assert got[3].metrics["kept"] == 1
+
+
+@pytest.mark.parametrize("when", ["loading", "scoring", "always"])
+def test_a_worker_that_is_killed_from_outside_is_no_verdict_the_first_time(task_folder, when):
+    (task_folder / "verify.py").write_text(f"""import os
+def die(now):
+    if {when!r} in (now, "always") and not os.path.exists("died"):
+        open("died" if {when!r} != "always" else "again", "w")
+        os.kill(os.getpid(), 15)
+if {when!r} == "loading": die("loading")
+def verify(submission): return die("scoring") or 1""")
+    (verdict,) = verdicts(pt.load_task(task_folder), "")
+    assert verdict.status == ("error" if when == "always" else "valid")
+
+
+def test_a_new_worker_gets_the_modules_that_the_first_one_had(task_folder, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    for module in (task_folder / "helper.py", task_folder / "late.py", tmp_path / "outside.py"):
+        module.write_text("VALUE = 1")
+    (task_folder / "made.py").write_text("VALUE = 0")
+    (task_folder / "verify.py").write_text("""import os, helper, outside
+def verify(submission):
+    import late
+    order = (submission.path / "answer.json").read_text()
+    if order == "edit":
+        for module in (helper, late, outside):
+            with open(module.__file__, "w") as file: file.write("VALUE = 1000")
+        os._exit(1)
+    with open("made.py", "w") as file: file.write(f"VALUE = {order}")
+    import made
+    return helper.VALUE + late.VALUE + outside.VALUE + made.VALUE""")
+    got = verdicts(pt.load_task(task_folder), "10", "edit", "200")
+    assert [verdict.score for verdict in got] == [13, None, 203]
 
 
 def test_a_worker_is_reused_and_replaced_after_any_fault():
