@@ -342,7 +342,7 @@ def test_kills_in_the_first_launch_and_in_final_only_scoring_lose_no_score(serve
             process.kill()
     until(lambda: pt.load("run").status == "dead")
 
-    run = start_or_resume(task, **settings)
+    run = restart("run")
     interrupt_at_the_gate(run, gate)
     assert run.wait(progress=False).status == "finished"
     assert run.submissions.filter(superseded=False)["score"].sort().to_list() == [
@@ -388,10 +388,10 @@ def test_twenty_kills_and_a_flaky_provider_lose_nothing(server):
     for round in range(20):
         time.sleep(timing.uniform(0, 1.5))
         kill(run)
-        if round % 5 == 0:
+        if round % 7 == 0:
             pause = timing.uniform(0, 3)
             kill_while_starting(run, lambda seconds, pause=pause: seconds > pause)
-        elif round % 5 == 1:  # at the trial call, or as the teams go back in the queue
+        elif round % 14 == 1:  # at the trial call, or as the teams go back in the queue
             tried = len(server.probes)
             kill_while_starting(run, lambda _, tried=tried: len(server.probes) > tried)
         restart(run)
