@@ -155,6 +155,23 @@ def errors(tokens=0, window=0, wait=1):
                 "You will regain access on 2099-01-01 at 00:00 UTC.",
             )
         },
+        "tier_spend_limit": {
+            "anthropic": anthropic(
+                429,
+                "You have reached your API usage limits.",
+                "rate_limit_error",
+                details={"error_code": "enforced_spend_limit_reached"},
+            )
+        },
+        "in_flight_budget": {  # a 402 that passes
+            "openrouter": openrouter(
+                402,
+                "This request would exceed your available credits given your current in-flight "
+                "requests. Retry after in-flight requests settle, or add credits.",
+                reason="in_flight_budget_exhausted",
+                limit_source="openrouter_in_flight_budget",
+            )
+        },
         "content_filter": {
             "openai": openai(
                 400,
@@ -249,12 +266,8 @@ def errors(tokens=0, window=0, wait=1):
     }
 
 
-ERRORS = {
-    name: (*by, "responses")
-    if name not in ("vllm_overflow", "sglang_overflow") and "openai" in by
-    else tuple(by)
-    for name, by in errors().items()
-}
+ERRORS = {name: tuple(by) + ("responses",) * ("openai" in by) for name, by in errors().items()}
+ERRORS |= {"vllm_overflow": ("openai",), "sglang_overflow": ("openai",)}
 
 
 def faults_of(provider):
@@ -263,17 +276,13 @@ def faults_of(provider):
 
 
 def error(name, server, request, wait=1):
-    by = errors(
-        max(request.tokens, server.window + 1) if "overflow" in name else request.tokens,
-        server.window,
-        wait,
-    )[name]
+    tokens = max(request.tokens, server.window + 1) if "overflow" in name else request.tokens
+    by = errors(tokens, server.window, wait)[name]
     status, body = by.get(server.name) or next(iter(by.values()))
     headers = {}
-    if name == "rate_limit" and server.name in (*OPENAI, "anthropic") and wait is not None:
+    says_when = name == "rate_limit" and server.name in (*OPENAI, "anthropic")
+    if wait is not None and (says_when or name == "in_flight_budget"):
         headers["retry-after"] = wait
     if name == "bedrock_tool_sequence":
         headers["x-amzn-ErrorType"] = "ModelErrorException"
-    if server.name == "anthropic":
-        headers["x-should-retry"] = str(status == 429 or status >= 500).lower()
     return Refusal(name, status, body, headers)

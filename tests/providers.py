@@ -1,7 +1,7 @@
 """A loopback server that speaks a paid provider's own wire format and keeps its own ledger.
 
     with Provider("anthropic") as p:
-        p.play(Failure("overloaded"), ...)  # or p.script = lambda request: ...
+        p.play(Failure("overloaded"), call("submit", answer="1"))  # or set p.script
         run = p.run(task, max_cost=0.5)  # or pt.run(task, **p.settings)
         assert p.billed <= 0.5
 
@@ -18,7 +18,9 @@ from http.server import BaseHTTPRequestHandler
 
 from helpers import ScriptedServer, call
 from provider_faults import BILLED, ERRORS, Refusal, error, faults_of
-from provider_formats import Answer, Thinking, format_at
+from provider_openai import Chat, OpenRouter, Responses
+from provider_others import Anthropic, Gemini, Ollama
+from provider_wire import Answer, Thinking
 
 __all__ = ["PROVIDERS", "Failure", "Prices", "Provider", "Reply", "Thinking"]
 
@@ -65,6 +67,21 @@ PROVIDERS = {  # the model, the path of api_base, the prices and the context win
 }
 
 
+PATHS = {
+    "/api/v1/chat/completions": OpenRouter(),
+    "/v1/chat/completions": Chat(),
+    "/v1/responses": Responses(),
+    "/v1/messages": Anthropic(),
+    "/v1beta/models/": Gemini(),
+    "/api/chat": Ollama(),
+}
+
+
+def format_at(path):
+    """By path, as litellm sends some of OpenAI's models to Responses of its own accord."""
+    return next(wire for start, wire in PATHS.items() if path.startswith(start))
+
+
 class Reply:
     """`parts` are text, calls and `Thinking`, in order. The model wants `tokens` of output, and is
     cut short if the request allows fewer. `cached` and `written` are parts of the input."""
@@ -103,7 +120,9 @@ class Request:
 
 class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
-        raw = self.rfile.read(int(self.headers["Content-Length"]))
+        size = int(self.headers["Content-Length"])
+        if len(raw := self.rfile.read(size)) < size:
+            return None  # a killed run hung up
         if self.path.endswith("/api/show"):
             window = {"general.architecture": "llama", "llama.context_length": self.server.window}
             about = {"template": "{{ .Tools }}", "capabilities": ["completion", "tools"]}
@@ -113,7 +132,10 @@ class Handler(BaseHTTPRequestHandler):
             self.respond(request, self.server.decide(request))
         except Refusal as refusal:
             request.fault = refusal.name
-            self.send(refusal.status, refusal.body, refusal.headers)
+            if refusal.name == "sglang_overflow" and request.stream:  # its 200 has already gone out
+                events = map(request.format.frame, [{"error": refusal.body}, None])
+                return self.send(200, "".join(events), kind=request.format.stream_type)
+            return self.send(refusal.status, refusal.body, refusal.headers)
 
     def respond(self, request, reply):
         wire, fault = request.format, None
