@@ -125,13 +125,11 @@ def kill_tree(process: subprocess.Popen[Any]) -> None:
     process.wait()
 
 # %% ../nbs/01_core/08_processes.ipynb #78023936
-async def race(
-    work: Awaitable[object], rival: Awaitable[object], seconds: float | None = None
-) -> bool:
-    """Whether `work` ended before `rival` and before the time was up. The loser is cancelled."""
+async def race(work: Awaitable[object], rival: Awaitable[object]) -> bool:
+    """Whether `work` ended before `rival`. The loser is cancelled."""
     jobs = [asyncio.ensure_future(work), asyncio.ensure_future(rival)]
     try:
-        done, _ = await asyncio.wait(jobs, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+        done, _ = await asyncio.wait(jobs, return_when=asyncio.FIRST_COMPLETED)
     finally:
         for job in jobs:
             job.cancel()

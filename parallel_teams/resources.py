@@ -9,7 +9,7 @@ __all__ = ['OutOfMoney', 'WeightedSemaphore', 'Bill', 'Resources']
 import asyncio
 import math
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
@@ -59,8 +59,9 @@ class Resources:
         live_agents: int | None = None,
         max_cost: float | None = None,
         spent: float = 0.0,
+        ledger: Callable[[float], None] = lambda dollars: None,
     ) -> None:
-        self.verifiers = verifiers
+        self.verifiers, self._ledger = verifiers, ledger
         self._slots = {
             "verifier": asyncio.Semaphore(verifiers),
             "model": asyncio.Semaphore(model_calls),
@@ -108,6 +109,11 @@ class Resources:
             yield bill
         finally:
             self._money.give_back(dollars - bill.dollars)
+
+    def charge(self, dollars: float) -> None:
+        """Record money that is set aside or given back outside any team, as for a trial call."""
+        if dollars:
+            self._ledger(dollars)
 
     async def on_record(self) -> None:
         """Wait until all that was appended is in the run folder. On its own machine, it is."""

@@ -85,8 +85,8 @@ class Profile(Checked):
     extra: dict[str, Any] = Field(default_factory=dict)
     context: Annotated[int, Field(ge=512)] | None = None
     concurrency: PositiveInt | None = None
-    timeout: PositiveFloat = 600.0
-    price: tuple[NonNegativeFloat, NonNegativeFloat] | None = None
+    timeout: PositiveFloat | None = None
+    price: Annotated[tuple[NonNegativeFloat, ...], Field(min_length=2, max_length=4)] | None = None
     price_per_hour: PositiveFloat | None = None
     tool_calls: Literal["native", "json"] | None = None
     stream: bool = False
@@ -177,6 +177,7 @@ class Options(Checked):
     index_titles: PositiveInt | None = None
     index_from: PositiveInt = 1
     prompts: dict[str, str] = Field(default_factory=dict)
+    stop_seconds: NonNegativeFloat = 20.0
     ray_address: str | None = None
     checkpoint_seconds: Annotated[float, Field(ge=0.1)] = 30.0
 
@@ -191,10 +192,12 @@ class Options(Checked):
         return address
 
 
-# What a resume may change: the limits, and what has no bearing on how agents play.
+# What a resume may change: the limits, the room for a reply, and what does not affect play.
 MAY_CHANGE = {
     *Limits.model_fields,
     "max_cost",
+    "max_tokens",
+    "stop_seconds",
     "api_base",
     "api_key_env",
     "concurrency",

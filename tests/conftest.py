@@ -38,6 +38,12 @@ def server():
 
 
 @pytest.fixture
+def no_backoff(monkeypatch):
+    """For runs in this process. A server's own "retry after" is still obeyed."""
+    monkeypatch.setattr("parallel_teams.models.client._backoff", lambda state: 0.001)
+
+
+@pytest.fixture
 def task():
     return count_task()
 

@@ -8,6 +8,7 @@
 A script returns text, a `call`, a list of parts, a `Reply` or a `Failure`.
 """
 
+import asyncio
 import json
 import os
 import re
@@ -22,7 +23,15 @@ from provider_openai import Chat, OpenRouter, Responses
 from provider_others import Anthropic, Gemini, Ollama
 from provider_wire import Answer, Thinking
 
-__all__ = ["PROVIDERS", "Failure", "Prices", "Provider", "Reply", "Thinking"]
+from parallel_teams.clock import Caller
+from parallel_teams.models.client import size_of
+from parallel_teams.models.connect import connect
+from parallel_teams.models.tool_formats import NativeCalls
+from parallel_teams.resources import Resources
+from parallel_teams.settings import Profile
+from parallel_teams.team.agent import bash
+
+__all__ = ["PROVIDERS", "Failure", "Prices", "Provider", "Reply", "Thinking", "ask", "with_model"]
 
 BYTES_PER_TOKEN = 4
 OLLAMA_CONTEXT = 4096  # unless the request sets num_ctx
@@ -247,3 +256,22 @@ class Provider(ScriptedServer):
         if request.fault is None or request.fault in BILLED:
             request.billed = self.prices.of(answer)
         return replace(answer, cost=request.billed, thoughts=self.thoughts)
+
+
+def with_model(provider, work, max_cost=None, **profile):
+    """Await `work(model)` on a provider, with no run around it."""
+
+    async def connected():
+        resources = Resources(model_calls=8, max_cost=max_cost)
+        async with connect(Profile(**provider.settings | profile), resources) as model:
+            return await work(model)
+
+    return asyncio.run(connected())
+
+
+def ask(model, caller=None, agent=1, text=""):
+    """One request, as an agent's first."""
+    messages = [{"role": "system", "content": "Work."}]
+    messages.append({"role": "user", "content": f"You are agent {agent}. {text}"})
+    fields = NativeCalls([bash]).fields
+    return model.ask(messages, fields, size_of([messages, fields]), caller or Caller())

@@ -77,15 +77,14 @@ class HostService:
             link.symlink_to(folder)
         return same
 
-    async def prepare(self, bundle: TaskBundle, verifiers: int, hidden: list[Path]) -> float | None:
-        """Check this machine and open the context. Returns what that cost."""
+    async def prepare(self, bundle: TaskBundle, verifiers: int, hidden: list[Path]) -> None:
+        """Check this machine and open the context."""
         task, settings = bundle.unpack(self._scratch / "task")
         self._settings, self._specs = settings, settings.teams
         check_machine(task, settings, visible_gpus(ALL_GPUS)[: task.gpus] if task.gpus else ())
         resources = RemoteResources(self._rpc, verifiers)
         context = open_context(task, settings, resources, [self._scratch, *hidden])
         self._context = await self._cleanup.enter_async_context(context)
-        return self._context.harness.cost
 
     async def play(self, team: int, gpu_names: str) -> None:
         """Play a team on from what has been uploaded to its folder."""

@@ -136,15 +136,15 @@ class HostClient:
     async def _upload(self, sender: FolderSender) -> None:
         await sender.send(lambda chunks: self._rpc.request("upload", chunks))
 
-    async def prepare(self, bundle: TaskBundle, verifiers: int, hidden: list[Path]) -> float | None:
-        """Send the task, and have the host check its machine. Returns what the checks cost."""
+    async def prepare(self, bundle: TaskBundle, verifiers: int, hidden: list[Path]) -> None:
+        """Send the task, and have the host check its machine."""
         try:
             for path in bundle.paths:
                 await self._upload(bundle.sender(path, "task"))
             for path, digest in bundle.data.items():
                 if not await self._rpc.request("link_shared", path, bundle.run, digest):
                     await self._upload(bundle.sender(path, "task"))
-            cost: float | None = await self._rpc.request("prepare", bundle, verifiers, hidden)
+            await self._rpc.request("prepare", bundle, verifiers, hidden)
         except (SetupError, RemoteError) as error:
             raise SetupError(f"On {self.name}: {error}") from None
         except ConnectionLost:
@@ -153,7 +153,6 @@ class HostClient:
                 "node needs the launcher's version of it, in the Python that runs Ray."
             ) from None
         self._ready = True
-        return cost
 
     async def play(self, team: int, store: Store, gpus: str = "") -> None:
         """Play a team on from `store` and its last checkpoint. May raise `ConnectionLost`."""

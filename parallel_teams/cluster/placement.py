@@ -25,7 +25,6 @@ from ..runs.backend import Backend
 from ..runs.folder import RunFolder
 from ..settings import Settings
 from ..status import Status, StopReason
-from ..store.rows import ChargeRow
 from ..task import Task
 from ..team.run import requeued
 
@@ -34,7 +33,7 @@ RESERVE_SECONDS, SHUTDOWN_SECONDS, BACKOFF_SECONDS = 10, 30, 15
 
 
 class HostPool:
-    """`ready` has the hosts that can take teams, by node id, and `costs` what their checks cost."""
+    """`ready` has the hosts that can take teams, by node id."""
 
     def __init__(
         self, folder: RunFolder, task: Task, settings: Settings, resources: Resources
@@ -44,7 +43,6 @@ class HostPool:
         self._supervisors: dict[str, asyncio.Task[None]] = {}
         self.faults, self._retry_at = Counter[str](), defaultdict[str, float](float)
         self.ready: dict[str, HostClient] = {}
-        self.costs: list[float | None] = []
         self.refusals: list[str] = []
 
     async def grow(self, size: int, count: int) -> list[Node]:
@@ -84,7 +82,7 @@ class HostPool:
         try:
             verifiers = requests.verifier_count(node.total, task, self.settings)
             hidden = [self.folder.path, *([task.folder] if task.folder else [])]
-            self.costs.append(await client.prepare(self._bundle, verifiers, hidden))
+            await client.prepare(self._bundle, verifiers, hidden)
             self.ready[node.id] = client
             await asyncio.shield(running)
             print(f"{node.name} was lost.", file=sys.stderr)
@@ -143,8 +141,6 @@ class Scheduler:
         """False if the node was lost before the team had ended."""
         print(f"Team {team} is on {host.name}.", file=sys.stderr)
         with closing(self._pool.folder.open_store(team)) as store:
-            while self._pool.costs:  # a late node's trial call must count on a resume too
-                store.append(ChargeRow(0, self._pool.costs.pop() or 0.0))
             with suppress(ConnectionLost):
                 await host.play(team, store, await reservation.gpus())
                 return True
@@ -169,5 +165,4 @@ async def open_cluster(
             raise SetupError(pool.refusals[0])
         if not pool.ready:
             print("The cluster has no room free. Teams will start when it has.", file=sys.stderr)
-        costs, pool.costs = pool.costs, []
-        yield Backend(Scheduler(pool).play, None if None in costs else sum(filter(None, costs)))
+        yield Scheduler(pool).play

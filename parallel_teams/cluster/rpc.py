@@ -163,6 +163,9 @@ class RemoteResources(Resources):
     async def on_record(self) -> None:
         await self._rpc.request("on_record")
 
+    def charge(self, dollars: float) -> None:
+        self._rpc.notify("charge", dollars)
+
     def pause(self, service: str, seconds: float) -> None:
         self._rpc.notify("pause", service, seconds)
 
@@ -178,7 +181,8 @@ class ResourceServer:
         self._rpc, self._resources, self._name = rpc, resources, name
         self._holders: dict[int, asyncio.Task[None]] = {}
         self._held: dict[int, object] = {}
-        rpc.register(self.acquire, self.release, self.on_record, self.stop, resources.pause)
+        rpc.register(self.acquire, self.release, self.on_record, self.stop)
+        rpc.register(resources.pause, resources.charge)
 
     async def acquire(self, lease: int, dollars: float | None) -> None:
         async def hold(resource: AbstractAsyncContextManager[object]) -> None:

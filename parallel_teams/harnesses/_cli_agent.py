@@ -23,11 +23,13 @@ from parallel_teams.harnesses._cli_session import (
     SessionFactory,
     refused,
 )
-from ._context import History, compact, make_room, put_notes
+from ._context import History, compact, put_notes, recover
 from ._conversation import Conversation, check_model, every_tool, run_agent
-from ..models.client import TEMPLATE_TOKENS, Model, ModelError, Reply, size_of
-from ..models.connect import connect, probe
+from ..models.client import TEMPLATE_TOKENS, Model, Reply, size_of
+from ..models.connect import connect
+from ..models.faults import ModelError
 from ..models.tool_formats import NativeCalls, ToolCall
+from ..models.trial import probe
 from ..processes import private_folder
 from ..resources import Resources
 from ..settings import Settings
@@ -48,7 +50,7 @@ class CliAgent:
         self._agent, self._model, self._sessions = agent, model, sessions
         tool_format = NativeCalls(agent.tools.values())
         tool_format.guide = agent.team.prompts.say("cli_tools")
-        self._conversation = Conversation(agent, tool_format, model.context, MAX_RESULT)
+        self._conversation = Conversation(agent, tool_format, model.window.context, MAX_RESULT)
         self._history, self._fields = self._conversation.history, tool_format.fields
         self._calls = deque[ToolCall]()  # of the last reply, and yet to run
         self._crashes, self._sent, self._counted = 0, list[Message](), 0
@@ -62,7 +64,7 @@ class CliAgent:
                 async with self._sessions.session(agent.tools.values(), history) as session:
                     going = await self._steps(session)
             except ModelError as error:
-                self._conversation.compaction += await make_room(agent, self._model, history, error)
+                self._conversation.compaction += await recover(agent, self._model, history, error)
             except CliFailed as error:
                 if (crashes := self._crashes + 1) >= MAX_CRASHES:
                     raise
@@ -107,7 +109,7 @@ class CliAgent:
         ceiling = size_of([messages, self._fields]) + TEMPLATE_TOKENS
         if self._counted and messages[: len(self._sent)] == self._sent:
             ceiling = self._counted + size_of(messages[len(self._sent) :])
-        reply = await self._model.ask(messages, self._fields, ceiling, ledger=self._agent.charge)
+        reply = await self._model.ask(messages, self._fields, ceiling, self._agent.caller)
         self._sent, self._counted = messages, reply.usage.input_tokens or 0
         return reply
 
@@ -180,9 +182,9 @@ async def serve_cli(
                     f"{program.name} needs a model with native tool calls, and "
                     f'{settings.profile.model} has tool_calls="json". Use harness="llm".'
                 )
-            window = model.context and max(model.context - model.max_tokens, 512)
+            window = None if (room := model.window.room) is None else max(room, 512)
             sessions = SessionFactory(program, gateway, folder, window)
             await _try_out(sessions, task, settings)
-            yield Harness(
-                work, await probe(model, NativeCalls(every_tool(task, settings)), settings)
-            )
+            native = NativeCalls(every_tool(task, settings))
+            await probe(model, lambda: native, settings)
+            yield Harness(work)

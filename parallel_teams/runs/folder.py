@@ -91,6 +91,9 @@ def _upgrade(values: dict[str, Any]) -> None:
 
 def _apply(changes: dict[str, Any], values: dict[str, Any]) -> None:
     values["max_cost"] = changes.get("max_cost", values.get("max_cost"))
+    if "max_tokens" in changes:
+        for name in filter(values.__contains__, ("tuning", "legacy_tuning")):
+            values[name]["max_tokens"] = changes["max_tokens"]
     for _, spec in values["arms"]:
         spec["limits"] |= {name: changes[name] for name in changes.keys() & Limits.model_fields}
 
@@ -287,7 +290,7 @@ class RunFolder:
             file.truncate(file.read().rfind(b"\n") + 1)  # a full disk can leave half a line
             file.write(event.model_dump_json().encode() + b"\n")
 
-    def events(self, refusals: bool = False) -> list[RunEvent]:
+    def events(self, everything: bool = False) -> list[RunEvent]:
         file = self.path / "events.jsonl"
         # The piece after the last newline is empty, or is still being written.
         lines = file.read_bytes().split(b"\n")[:-1] if file.exists() else []
@@ -299,7 +302,8 @@ class RunFolder:
                 f"Line {len(events) + 1} of {file} is damaged. Put back a whole copy of the file, "
                 "or mend or delete that line."
             ) from None
-        return [event for event in events if refusals or event.status != Status.REFUSED]
+        asides = Status.REFUSED, Status.CHARGED
+        return [event for event in events if everything or event.status not in asides]
 
     def status(self) -> Status:
         alive = self.alive()  # asked first, or a run that ends in between would seem dead

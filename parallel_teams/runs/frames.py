@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 import polars as pl
 
 from .folder import Manifest, RunFolder
-from ..status import Ending, Status, StopReason, unrecorded_ending
+from ..status import HELD, Ending, Status, StopReason, unrecorded_ending
 from ..store import queries, summaries
 from ..store.database import DamagedStore, Store
 from ..store.rows import EntryRow, PostRow, Row, StepRow, SubmissionRow, column_types
@@ -123,7 +123,7 @@ def run_seconds(folder: RunFolder) -> float:
 def spent(folder: RunFolder) -> float:
     """The most that the run's model calls can have cost so far. It needs every store."""
     teams = (summaries.spent(store) for _, store in stores(folder) if store)
-    return float(sum(teams) + sum(event.cost or 0 for event in folder.events()))
+    return float(sum(teams) + sum(event.cost or 0 for event in folder.events(everything=True)))
 
 
 def _priced(frame: pl.DataFrame, folder: RunFolder, tokens: pl.Expr) -> pl.DataFrame:
@@ -171,6 +171,8 @@ def _progress(store: Store | None, folder: RunFolder, since: float | None) -> tu
     if not (status := Status(event.status)).live:
         return event.ending, event.seconds
     if since is not None and (status == Status.QUEUED or event.time >= since):
+        if event.detail.startswith(HELD):
+            return event.ending, event.seconds
         elapsed = time.time() - event.time if status == Status.RUNNING else 0
         return Ending(status), event.seconds + elapsed
     failure = "".join(each.detail for each in folder.events()[-1:] if each.status == Status.FAILED)
@@ -231,7 +233,8 @@ def teams(folder: RunFolder) -> pl.DataFrame:
     for team, spec in enumerate(manifest.teams):
         row = found.get(team) or read(None)
         row |= {"team": team, "team_size": spec.size, "protocol": spec.protocol}
-        row["wait_seconds"] /= spec.size
+        stepless = max(0, row["held_seconds"] - row["model_wait_seconds"] / spec.size)
+        row["wait_seconds"] = row["wait_seconds"] / spec.size + stepless
         if team in damaged:
             row |= {"status": Status.FAILED, "detail": damaged[team], "tokens": None, "cost": None}
         rows.append([row[column] for column in _TEAM])

@@ -78,6 +78,9 @@ def summary(teams: pl.DataFrame) -> str:
     parts += [f"${spent:,.2f}"] if (spent := teams["cost"].sum()) else []
     if (unsettled := teams["unsettled_cost"].sum()) >= 0.005:
         parts.append(f"up to ${unsettled:,.2f} unsettled")
+    if "detail" in teams:  # a team that is at work has one only while it is held back
+        held = teams.filter(status=Status.RUNNING)["detail"].drop_nulls()
+        parts += [f"{len(held)} teams {held.sort()[0]}"] if len(held) else []
     return ", ".join(parts)
 
 # %% ../../nbs/09_runs/04_run.ipynb #449dca41
@@ -155,7 +158,8 @@ def run_warnings(folder: RunFolder) -> Iterator[str]:
     if status == Status.FINISHED and (stuck := len(frames.stuck_agents(folder))):
         yield (
             f"{stuck} agents were retired, since their replies or requests kept failing. "
-            "pt.resume gives them another try."
+            "pt.resume gives them another try. If their replies were cut off, as when a model "
+            "thinks at length, give it a higher max_tokens."
         )
     if edited := sorted({name for event in events for name in event.edited}):
         yield (

@@ -87,7 +87,7 @@ def _claimed(folder: RunFolder, task: Task, settings: Settings) -> Iterator[IO[b
 
 def start_runner(folder: RunFolder, lock: IO[bytes], *arguments: str) -> None:
     """Start the runner with the folder's lock, and return once it is at work."""
-    known, log_path = len(folder.events(refusals=True)), folder.path / "run.log"
+    known, log_path = len(folder.events(everything=True)), folder.path / "run.log"
     with (
         log_path.open("ab") as out,
         log_path.open(encoding="utf-8", errors="replace", newline="") as log,
@@ -98,7 +98,7 @@ def start_runner(folder: RunFolder, lock: IO[bytes], *arguments: str) -> None:
         runner = start_python("runs.runner", folder.path, fd, *arguments, pass_fds=[fd], **pipes)
         try:
             while True:
-                ended, new = runner.poll() is not None, folder.events(refusals=True)[known:]
+                ended, new = runner.poll() is not None, folder.events(everything=True)[known:]
                 print(log.read(), end="", file=sys.stderr, flush=True)
                 if any(event.status == Status.RUNNING for event in new):
                     break
@@ -138,7 +138,7 @@ def start(task: TaskLike, **settings: Any) -> Run:
              top_p, max_tokens, extra, context, concurrency, timeout, tool_calls, stream
     Teams:   index_titles, index_from, prompts={name: text}; protocol may be a `Protocol`
     Search:  harness="search", seed, copy_probability, groups
-    Machine: out, sandbox, max_live_agents, verifiers
+    Machine: out, sandbox, max_live_agents, verifiers, stop_seconds
     Cluster: ray_address, checkpoint_seconds
     """
     task, resolved, folder = _plan(task, settings)
@@ -190,8 +190,8 @@ def resume(
 
     Higher `minutes`, `max_steps` or `max_agent_tokens` extend it; give the new totals. `max_cost`,
     `api_base`, `api_key_env`, `concurrency`, `timeout`, `max_live_agents`, `verifiers`,
-    `ray_address` and `checkpoint_seconds` can be changed too.
-    `ignore` names task files that may have changed.
+    `stop_seconds`, `ray_address` and `checkpoint_seconds` can be changed too, and `max_tokens`
+    raised. `ignore` names task files that may have changed.
     """
     check_style(progress)
     return restart(run, ignore=ignore, **changes).wait(progress=progress)
@@ -201,7 +201,8 @@ def _flat(manifest: Manifest) -> dict[str, Any]:
     """The settings as they were at the launch. One that a run is too old to have is the default."""
     values = Options().model_dump(mode="json", exclude={"out"}) | manifest.settings
     values |= values.pop("limits") | (values.pop("profile") or {})
-    return values | {"task": manifest.task, "tuning": manifest.tuning}
+    tuning = {name: value for name, value in manifest.tuning.items() if name not in MAY_CHANGE}
+    return values | {"task": manifest.task, "tuning": tuning}
 
 
 def _differences(found: Manifest, wanted: Manifest) -> list[str]:
@@ -220,7 +221,7 @@ def _unfinished(wanted: Manifest) -> Path | None:
     for path in runs_in(Path("runs")):
         with suppress(SetupError, KeyError):
             old = _flat(found := (folder := RunFolder(path)).manifest())
-            same = all(old[name] == new[name] for name in Limits.model_fields)
+            same = all(old.get(n) == new.get(n) for n in (*Limits.model_fields, "max_tokens"))
             if same and folder.status() != Status.FINISHED:
                 if not (different := _differences(found, wanted)):
                     return folder.path

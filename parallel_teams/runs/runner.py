@@ -62,7 +62,7 @@ async def _place(
         async with resources.seats(specs[team].size):
             try:
                 if not resources.closed:
-                    await backend.play(team)
+                    await backend(team)
             except (OSError, sqlite3.Error) as error:
                 resources.stop(StopReason.FAILED, describe_error(error))
 
@@ -135,12 +135,13 @@ async def execute_run(
         live_agents=settings.max_live_agents,
         max_cost=settings.max_cost,
         spent=frames.spent(folder),
+        ledger=lambda dollars: folder.record(Status.CHARGED, cost=dollars),
     )
     stamps = await asyncio.to_thread(file_stamps, task)
     async with _backend(folder, task, settings, resources) as backend:
         # A run that has left its cluster has an empty address, and one that never had one None.
         done = _requeue(folder, extends(changes := changes or {}), settings.ray_address is not None)
-        folder.record(Status.RUNNING, pid=os.getpid(), cost=backend.cost, changes=changes)
+        folder.record(Status.RUNNING, pid=os.getpid(), changes=changes)
         guard = asyncio.create_task(_guard(folder, settings, resources))
         try:
             await _place(settings, backend, resources, done)

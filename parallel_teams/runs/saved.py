@@ -204,7 +204,12 @@ def check_changes(manifest: Manifest, given: Mapping[str, Any]) -> dict[str, Any
                 f"A resume can only raise {name}, and this run has {limits.get(name, 'none')}. "
                 "Give the new total, and not the amount to add."
             )
-    numbers = asked.limits.given | {"max_cost": asked.max_cost}
+    assert asked.profile
+    if (wanted := asked.profile.max_tokens) and wanted < manifest.tuning.get("max_tokens", 0):
+        raise SetupError(
+            f"A resume can only raise max_tokens, which is {manifest.tuning['max_tokens']}."
+        )
+    numbers = {"max_tokens": wanted} | asked.limits.given | {"max_cost": asked.max_cost}
     now = limits | {"max_cost": manifest.max_cost}
     changes = {name: numbers.get(name, value) for name, value in given.items()}
     return {name: value for name, value in changes.items() if value != now.get(name)}

@@ -28,7 +28,10 @@ class Row:
 
 @dataclass(frozen=True)
 class EventRow(Row):
-    """The team started, is still running, ended, or is queued to go on. `time` is Unix time."""
+    """The team started, is still running, ended, or is queued to go on. `time` is Unix time.
+
+    With the status `submitted`, it is a submission on its way to the verifier.
+    """
 
     table = "events"
     seconds: float

@@ -11,6 +11,7 @@ __all__ = ['columns', 'post_kinds', 'stop_reasons', 'verifier_errors', 'Totals',
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from ..status import HELD
 from .database import Store
 from .rows import EntryRow, Row, StepRow
 
@@ -44,6 +45,10 @@ _TOTALS = """count(*),
     CASE WHEN count(input_tokens) = count(*)
         THEN coalesce(sum(input_tokens + output_tokens), 0) END,
     CASE WHEN count(cost) = count(*) THEN total(cost) END"""
+_HELD = f"""SELECT total(held) FROM (
+        SELECT detail, time - lag(time) OVER beats - seconds + lag(seconds) OVER beats AS held
+        FROM events WHERE status = 'running' WINDOW beats AS (ORDER BY rowid))
+    WHERE detail LIKE '{HELD}%'"""
 
 
 class Totals(NamedTuple):
@@ -54,6 +59,8 @@ class Totals(NamedTuple):
     output_tokens: int = 0
     unsettled_cost: float = 0.0
     wait_seconds: float = 0.0
+    model_wait_seconds: float = 0.0  # the part of that which is on record with steps
+    held_seconds: float = 0.0
 
 
 def team_totals(store: Store) -> Totals:
@@ -62,7 +69,8 @@ def team_totals(store: Store) -> Totals:
             + CASE WHEN count(cost) < count(*) THEN total(cost) ELSE 0 END, 9),
         (SELECT total(wait_seconds) FROM submissions) + total(wait_seconds) + (
             SELECT total(json_extract(fields, '$.wait_seconds')) FROM journal
-            WHERE kind = 'adoption')
+            WHERE kind = 'adoption'),
+        total(wait_seconds), ({_HELD})
         FROM steps"""
     return Totals(*store.rows(query)[0])
 

@@ -15,12 +15,13 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
+from ..clock import Caller, TeamClock
 from ..files import File, FileRefused, write_files
 from ..protocol import Protocol, Tool, as_line, call_tool, tool
 from ..sandboxes._shell import AnyShell
 from ..settings import TeamSpec
 from ..status import StopReason
-from ..store.database import Clock, Store
+from ..store.database import Store
 from ..store.rows import ChargeRow, ExitRow, MessageRow, Row, StepRow
 from ..task import Task
 from .forum import MAIL, Entry, Forum, Journal
@@ -40,7 +41,7 @@ class Team:
     spec: TeamSpec
     task: Task
     protocol: Protocol
-    clock: Clock
+    clock: TeamClock
     store: Store
     forum: Forum
     scoreboard: Scoreboard
@@ -148,6 +149,7 @@ class Agent(Member):
     cleanup: AsyncExitStack = field(default_factory=AsyncExitStack)  # for what a tool has started
 
     def __post_init__(self) -> None:
+        self.caller = Caller(self.charge, self.team.clock)
         self.tools = {
             each.name: each for each in toolbox(self.team.task, self.role, self.team.prompts)
         }
@@ -214,13 +216,12 @@ class Agent(Member):
 # %% ../../nbs/05_forum/04_agent.ipynb #c9e4ad5c
 @dataclass(frozen=True)
 class Harness:
-    """What drives agents: `work` plays one team to its end. `cost` is what starting it cost.
+    """What drives agents: `work` plays one team to its end.
 
     If its agents run no commands, the task's Python is not built for them.
     """
 
     work: Callable[[Sequence[Agent]], Awaitable[None]]
-    cost: float | None = 0.0
     runs_commands: bool = True
 
 # %% ../../nbs/05_forum/04_agent.ipynb #de67daeb

@@ -15,9 +15,10 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
+from ..clock import TeamClock
 from ..files import File, Files
 from ..store import queries
-from ..store.database import Clock, Store
+from ..store.database import Store
 from ..store.rows import EntryRow, PostRow, ReadRow, pack_files
 
 # %% ../../nbs/05_forum/01_forum.ipynb #facf9cba
@@ -37,7 +38,7 @@ class Title:
 class Forum:
     """With `newest`, a reader is shown only that many of the newest titles, and its unread ones."""
 
-    def __init__(self, store: Store, clock: Clock, newest: int | None = None) -> None:
+    def __init__(self, store: Store, clock: TeamClock, newest: int | None = None) -> None:
         self._store, self._clock, self.newest = store, clock, newest
         self._seen = defaultdict[int, set[int]](set)
         for agent, id in queries.posts_seen(store):
@@ -82,7 +83,7 @@ MAIL = ("letter", "receipt")
 
 
 class Journal:
-    def __init__(self, store: Store, clock: Clock) -> None:
+    def __init__(self, store: Store, clock: TeamClock) -> None:
         self._store, self._clock, self._count = store, clock, 0
         self._entries = defaultdict[str, list[Entry]](list)
         self._unread = defaultdict[int, list[Entry]](list)

@@ -47,6 +47,8 @@ TEXTS = {
     "\n\n{steps}",
     "compacted": "Your earlier steps were dropped to make room. Your files are intact. Your best "
     "score is {best}.{forum}",
+    "filtered": "The model's provider refused the conversation after your last step, so that step "
+    "was dropped. Do not repeat it.",
     "forum_position": " The forum has {count} posts. Unread: {unread}.",
     "notes": "Your notes:\n{summary}",
     "tried": "Your latest calls, and their results:\n{calls}",

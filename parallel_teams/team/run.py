@@ -10,6 +10,7 @@ __all__ = ['RESUMED', 'ROLLED_BACK', 'FILES_KEPT', 'GRACE_SECONDS', 'HEARTBEAT_S
 import asyncio
 import json
 import logging
+import math
 import tempfile
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
@@ -17,6 +18,7 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from ..clock import TeamClock
 from ..errors import CANNOT_WRITE, describe_error
 from ..files import remove_tree
 from ..hardware import Gpu
@@ -26,9 +28,9 @@ from ..resources import Resources
 from ..sandboxes._base import Sandbox, make_sandbox
 from ..sandboxes._shell import open_shell
 from ..settings import Limits, Options, TeamSpec
-from ..status import Ending, Status, Stop, StopReason, team_ending
+from ..status import HELD, Ending, Status, Stop, StopReason, team_ending
 from ..store import queries
-from ..store.database import Store, start_clock
+from ..store.database import Store
 from ..store.rows import EventRow, ExitRow, SupersededRow
 from ..task import Task
 from .agent import Agent, Harness, Team
@@ -82,7 +84,7 @@ def _restore(
     number: int, spec: TeamSpec, protocol: Protocol, store: Store, folder: Path, context: RunContext
 ) -> Team:
     """The team and its agents, as far on as the store says that they are."""
-    task, clock, resumed = context.sandbox.task, start_clock(store.seconds()), store.last_event()
+    task, clock, resumed = context.sandbox.task, TeamClock(store.seconds()), store.last_event()
     reasons, used, options = queries.last_stop_reasons(store), queries.used(store), context.options
     store.append(
         EventRow(clock(), time.time(), Status.RUNNING),
@@ -92,6 +94,7 @@ def _restore(
     forum = Forum(store, clock, options.index_titles if spec.size >= options.index_from else None)
     shared = store, forum, Scoreboard(store, clock, context.verifier), Journal(store, clock)
     team = Team(number, spec, task, protocol, clock, *shared, Prompts(options.prompts))
+    clock.at_work = lambda: sum(not (each.has_left or each.idle) for each in team.members)
     for n in range(spec.size):
         sandbox = context.sandbox.holding(context.gpus[n * task.gpus : (n + 1) * task.gpus])
         (step, tokens), shell = used.get(n, queries.Used()), open_shell(sandbox, folder / str(n))
@@ -102,25 +105,49 @@ def _restore(
         )
     return team
 
-# %% ../../nbs/05_forum/05_team.ipynb #702d56ce
+# %% ../../nbs/05_forum/05_team.ipynb #4f7d6730
 GRACE_SECONDS = {"live": 5, "final": 30}
 HEARTBEAT_SECONDS = 5
 
 
+def _beat(team: Team, detail: str) -> None:
+    team.store.append(EventRow(team.clock(), time.time(), Status.RUNNING, detail))
+
+
 async def _heartbeat(team: Team) -> None:
-    while True:
-        await asyncio.sleep(HEARTBEAT_SECONDS)
-        if team.clock() - team.store.seconds() > HEARTBEAT_SECONDS:
-            team.store.append(EventRow(team.clock(), time.time(), Status.RUNNING))
+    clock, behind, said = team.clock, 0.0, ""
+    try:
+        while True:
+            await asyncio.sleep(HEARTBEAT_SECONDS)
+            failing = next(filter(None, (each.caller.failing for each in team.members)), "")
+            held = (clock.behind - behind > HEARTBEAT_SECONDS / 10) * "queuing to call the model"
+            why = (failing or held) and f"{HELD}{failing or held}"
+            if why or said or clock() - team.store.seconds() > HEARTBEAT_SECONDS:
+                _beat(team, why)
+            behind, said = clock.behind, why
+    finally:
+        if clock.behind - behind > 0.1:
+            _beat(team, f"{HELD}until now")
+
+
+async def _deadline(team: Team) -> None:
+    while (left := (team.spec.limits.minutes or math.inf) * 60 - team.clock()) > 0:
+        await asyncio.sleep(min(max(left, 0.02), 3600))
+
+
+async def _stopped(team: Team, context: RunContext) -> None:
+    await context.resources.stopped()
+    until = time.monotonic() + context.options.stop_seconds
+    while any(each.caller.calling for each in team.members) and time.monotonic() < until:
+        await asyncio.sleep(0.05)
 
 
 async def _play(team: Team, context: RunContext) -> None:
     """Let the harness work until its agents stop, the time is up, or the run is stopped."""
-    minutes, resources, reason = team.spec.limits.minutes, context.resources, StopReason.FAILED
-    seconds = minutes and minutes * 60 - team.clock()
+    resources, reason = context.resources, StopReason.FAILED
     try:
-        work = context.harness.work(team.members)
-        await race(work, race(resources.stopped(), _heartbeat(team)), seconds)
+        ends = race(_stopped(team, context), _deadline(team))
+        await race(context.harness.work(team.members), race(ends, _heartbeat(team)))
         reason = resources.stop_asked.reason if resources.stop_asked else StopReason.MINUTES
     finally:
         await asyncio.gather(*(agent.leave(reason) for agent in team.members))
@@ -182,7 +209,8 @@ async def run_team(
     finally:
         await team.scoreboard.abandon()
     stops = [Stop(each.stop_reason, each.problem) for each in team.members if each.stop_reason]
-    ending = team_ending(stops, resources.stop_asked, owed, error)
+    silent = bool(spec.models) and not queries.used(store)
+    ending = team_ending(stops, resources.stop_asked, owed, error, silent)
     store.append(EventRow(seconds, time.time(), ending.status, ending.detail or warning))
     return ending
 

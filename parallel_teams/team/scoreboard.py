@@ -11,9 +11,10 @@ import itertools
 import json
 import time
 
+from ..clock import TeamClock
 from ..files import Files
 from ..store import queries
-from ..store.database import SUBMITTED, Clock, Store
+from ..store.database import SUBMITTED, Store
 from ..store.rows import EventRow, HoldoutRow, SubmissionRow, pack_files
 from ..verdicts import Verdict, beats
 from ..verifier.pool import VerifierPool
@@ -23,7 +24,7 @@ Stamp = tuple[int, int, int, float]  # a submission's id, agent, step and second
 
 
 class Scoreboard:
-    def __init__(self, store: Store, clock: Clock, verifier: VerifierPool) -> None:
+    def __init__(self, store: Store, clock: TeamClock, verifier: VerifierPool) -> None:
         self._store, self._clock, self._verifier = store, clock, verifier
         self._owed = [(event.seconds, json.loads(event.detail)) for event in store.unanswered()]
         taken = [queries.last_id(store, SubmissionRow), *(owed[0] for _, owed in self._owed)]

@@ -80,7 +80,7 @@ _LIMITS = {
     "max_cost": "Max $",
 }
 _MODEL = {
-    "model": ("Name", "openai/gpt-5, hosted_vllm/NAME or local/…"),
+    "model": ("Name", "openai/gpt-5.5, hosted_vllm/NAME or local/…"),
     "api_base": ("Server", "for a server of your own"),
     "price": ("Price", "$ per million tokens: input, output"),
 }

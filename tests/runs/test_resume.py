@@ -22,7 +22,7 @@ from helpers import ROOT, Fault, call, count_task, hill_task, results, search, u
 
 import parallel_teams as pt
 from parallel_teams.runs.folder import RunFolder
-from parallel_teams.runs.frames import run_seconds, stores
+from parallel_teams.runs.frames import run_seconds, spent, stores
 from parallel_teams.runs.launch import restart, start_or_resume
 
 
@@ -237,6 +237,28 @@ def test_the_same_call_finds_its_run_after_new_files_and_new_limits(task_folder)
     )
 
 
+def test_a_resume_can_raise_max_tokens_for_agents_that_were_cut_off(server, task):
+    cut = {"message": {"content": "Hm"}, "finish_reason": "length"}
+    server.script = lambda r: call("submit", answer="1") if r.body["max_tokens"] > 50 else cut
+    run = server.run(task, max_steps=11, max_tokens=50)
+    with pytest.warns(UserWarning, match="a higher max_tokens"):
+        run.wait(progress=False)
+    with pytest.raises(ValueError, match="can only raise max_tokens"):
+        pt.resume(run, max_tokens=40)
+    pt.resume(run, max_tokens=500, progress=False)
+    assert run.teams.select("score", "tuning").row(0) == (1, "max_tokens=500")
+
+
+def test_the_trial_call_is_on_the_ledger_before_it_is_sent(server, task):
+    def probe(request):
+        seen.append(spent(RunFolder(Path("run"))))
+        return call("bash", command="true")
+
+    server.probe, seen = probe, []
+    run = server.run(task, out="run", max_steps=1, price=(0, 1000), max_tokens=100)
+    assert [*seen, spent(RunFolder(run.path))] == pytest.approx([0.1, 0.04])
+
+
 def test_max_cost_counts_calls_that_a_kill_cut_off(server, task):
     release = threading.Event()
     server.usage = {"prompt_tokens": 1, "completion_tokens": 100}
@@ -444,6 +466,17 @@ def test_twenty_kills_and_a_flaky_provider_lose_nothing(server):
         == submissions["score"].max()
     )
     assert teams["holdout_score"].equals(teams["score"])
+
+    cap = spent(RunFolder(run.path)) + 3
+    done.clear()
+    restart(run, max_steps=1000, max_cost=cap)
+    for _ in range(2):
+        time.sleep(timing.uniform(0, 1))
+        kill(run)
+        restart(run)
+    with pytest.warns(UserWarning, match="stopped at max_cost"):
+        run.wait(progress=False)
+    assert billed < 0.02 * (len(served) + len(server.probes)) <= spent(RunFolder(run.path)) <= cap
 
 
 def test_another_folder_of_the_same_name_is_another_task(task_folder):
