@@ -56,8 +56,10 @@ drift: .venv/installed
 notebooks: setup
 	$(BIN)/nbdev-test --n-workers 2
 
+# The tests' arrays are small, so more threads only spin. Many tests wait, so there is a spare worker.
+test: export OPENBLAS_NUM_THREADS := 1
 test: setup lint drift notebooks
-	$(BIN)/pytest --quiet -n 2
+	$(BIN)/pytest --quiet -n 3 --dist worksteal
 
 test-docs: setup
 	$(BIN)/pytest --quiet -m docs

@@ -6,6 +6,7 @@
 __all__ = ['TeamClock', 'Caller']
 
 # %% ../nbs/01_core/17_clock.ipynb #11255348
+import asyncio
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -26,8 +27,12 @@ class TeamClock:
         return self._shown
 
     def hold(self, member: object, held: bool) -> None:
-        self()
         (self._held.add if held else self._held.discard)(member)
+        self.adjust()
+
+    def adjust(self) -> None:
+        """Call this whenever `at_work` may have changed."""
+        self()
         count = len(self._held)
         self._speed = 1 - count / max(self.at_work(), count) if count else 1
 
@@ -48,7 +53,8 @@ class Caller:
     ) -> None:
         self.charge, self._clock = charge, clock or TeamClock()
         self.waited = self.lost = self._flew = 0.0
-        self.failing, self.calling = "", False
+        self.unanswered = 0.0  # how long a call had waited when it was cut off
+        self.failing, self.sent = "", 0.0  # when the call in flight left, if there is one
 
     @contextmanager
     def waiting(self) -> Iterator[None]:
@@ -64,15 +70,18 @@ class Caller:
     @contextmanager
     def in_flight(self) -> Iterator[None]:
         """Around one attempt, from when it is sent."""
-        sent, self.calling = time.monotonic(), True
+        sent = self.sent = time.monotonic()
         self._clock.hold(self, False)
         try:
             yield
             self._flew = time.monotonic() - sent
+        except asyncio.CancelledError:
+            self.unanswered = time.monotonic() - sent
+            raise
         except Exception:
             self.lost += (wasted := time.monotonic() - sent)
             self._clock.give_back(wasted)
             raise
         finally:
-            self.calling = False
+            self.sent = 0.0
             self._clock.hold(self, True)

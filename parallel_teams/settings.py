@@ -86,7 +86,7 @@ class Profile(Checked):
     context: Annotated[int, Field(ge=512)] | None = None
     concurrency: PositiveInt | None = None
     timeout: PositiveFloat | None = None
-    price: Annotated[tuple[NonNegativeFloat, ...], Field(min_length=2, max_length=4)] | None = None
+    price: Annotated[tuple[NonNegativeFloat, ...], Field(min_length=2, max_length=3)] | None = None
     price_per_hour: PositiveFloat | None = None
     tool_calls: Literal["native", "json"] | None = None
     stream: bool = False
@@ -123,6 +123,10 @@ class Profile(Checked):
     def _consistent(self) -> Self:
         if self.price and self.price_per_hour:
             raise ValueError("give price or price_per_hour, not both")
+        if self.price and self.price[2:] > self.price[:1]:
+            raise ValueError(
+                "price is input, output and a lower rate for cached input, with decimal points"
+            )
         if taken := sorted(_NOT_EXTRA & self.extra.keys()):
             raise ValueError(f"extra cannot set {taken[0]}; the profile's own keys decide it")
         check_no_secret(self.extra)

@@ -64,7 +64,7 @@ def team_ending(
     run: Stop | None,
     verdicts_owed: bool = False,
     error: str = "",
-    silent: bool = False,
+    unanswered: float = 0.0,
 ) -> Ending:
     """How a team ended, from why its `agents` and the `run` stopped, or from an `error` of ours."""
     reasons = {stop.reason for stop in agents}
@@ -76,10 +76,13 @@ def team_ending(
         reasons.add(run.reason)
     if run and run.reason == StopReason.FAILED and reasons & {run.reason, StopReason.REFUSED}:
         return Ending(Status.FAILED, run.cause)
-    if silent and reasons == {StopReason.MINUTES}:
-        return Ending(Status.FAILED, "The model sent no reply in the team's minutes. Raise them.")
     if cut_short := reasons & {StopReason.STOPPED, StopReason.MAX_COST}:
         return Ending(Status.STOPPED, min(cut_short))
+    if unanswered > 0.25 and StopReason.MINUTES in reasons:
+        why = (
+            f"The model sent no reply for the last {min(unanswered, 1):.0%} of the team's minutes."
+        )
+        return Ending(Status.FAILED if unanswered > 0.75 else Status.FINISHED, why)
     return Ending(Status.FINISHED)
 
 # %% ../nbs/01_core/15_status.ipynb #9cd35e24

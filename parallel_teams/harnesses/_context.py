@@ -157,7 +157,7 @@ async def recover(agent: Agent, model: Model, history: History, error: ModelErro
     """Change the history so that the request can pass. Raises `error` if that cannot help."""
     facts, _, notes = history.note.partition("\n\n")
     window = max(history.estimate, 512)
-    if error.fault == Fault.FATAL or not (history.steps or notes):
+    if error.fault not in (Fault.TOO_LONG, Fault.FILTERED) or not (history.steps or notes):
         raise error
     if not history.steps:
         _put(agent, history, agent.step, facts)

@@ -40,12 +40,16 @@ class Conversation:
         self._window, self._max_result = window, max_result
         self.history = _begin(agent, tool_format)
         self.compaction = Usage()  # a summary is not a step, so the next step pays for it
-        self._failures = self._calls = self._results = 0
+        self._failures = self._missing = self._calls = self._results = 0
         self._cut_off = self._empty = False
 
     def record_reply(self, reply: Reply) -> list[ToolCall]:
         """Record a reply as the current step, and return its calls."""
-        agent, (message, calls) = self.agent, self.tool_format.read(reply.message)
+        agent, (message, calls) = (
+            self.agent,
+            self.tool_format.read({"role": "assistant"} | reply.message),
+        )
+        self._missing = 0 if reply.message else self._missing + 1
         agent.record([message], reply.usage + self.compaction, [call.name for call in calls])
         self.history.add(agent.step, [message], reply.usage.input_tokens)
         self.compaction, self._calls, self._results = Usage(), len(calls), 0
@@ -70,6 +74,10 @@ class Conversation:
         return result
 
     async def end_step(self) -> None:
+        if self._missing >= (
+            min(self.agent.step, MAX_FAILURES) if self.agent.why_stop() else MAX_FAILURES
+        ):
+            raise ModelError("Every recent response has had no reply in it.", 200)
         if self._failures >= MAX_FAILURES:
             self.agent.stop_reason = StopReason.RETIRED
         elif self._empty:
@@ -124,14 +132,12 @@ def _close_step(agent: Agent, tool_format: ToolFormat, history: History) -> None
 # %% ../../nbs/06_agent_loop/11_conversation.ipynb #5f34ddd5
 async def run_agent(agent: Agent, work: Awaitable[None], resources: Resources) -> None:
     """Await one agent's `work`, and record why it ended."""
-    first_step = agent.step + 1
     try:
         await work
     except OutOfMoney:
         agent.stop_reason = StopReason.MAX_COST
     except ModelError as error:
-        again = agent.earlier_reason == StopReason.REFUSED and agent.step == first_step
-        everyone = error.fault == Fault.FATAL and not again
+        everyone = error.fault == Fault.FATAL
         cause = "gave out" if everyone else f"keeps refusing agent {agent.number}"
         agent.stop_reason = StopReason.REFUSED
         agent.problem = (

@@ -7,6 +7,7 @@ __all__ = ['NEARLY_FULL', 'check', 'agent_loop', 'serve']
 
 # %% ../../nbs/06_agent_loop/12_loop.ipynb #2c1cac3e
 import asyncio
+import json
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from functools import cache
@@ -21,6 +22,7 @@ from ..models.trial import probe
 from ..protocol import Tool
 from ..resources import Resources
 from ..settings import Settings
+from ..store import queries
 from ..task import Task
 from ..team.agent import Agent, Harness
 from ..team.prompts import Prompts
@@ -68,7 +70,12 @@ async def serve(task: Task, settings: Settings, resources: Resources) -> AsyncIt
     async def work(agents: Sequence[Agent]) -> None:
         async with asyncio.TaskGroup() as group:
             for agent in agents:
-                tool_format = format_for(tuple(agent.tools.values()), model.profile.tool_calls)
+                tools, kind = tuple(agent.tools.values()), model.profile.tool_calls
+                for row in queries.messages(agent.team.store, agent.number, limit=1):
+                    # The trial call of a resume may have found another way than the first did.
+                    began_so = format_for(tools, "json").guide in json.loads(row.message)["content"]
+                    kind = "json" if began_so else "native"
+                tool_format = format_for(tools, kind)
                 loop = agent_loop(agent, model, tool_format)
                 group.create_task(run_agent(agent, loop, resources))
 

@@ -12,6 +12,7 @@ import json
 import logging
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -66,15 +67,23 @@ class Window:
     def grow(self) -> None:
         self.max_tokens = min(2 * self.max_tokens, self._most)
 
+    def fit(self, fits: Callable[[int], bool]) -> None:
+        """Halve the most that a default `max_tokens` may grow to, until it `fits`."""
+        while self._most > self._least and not fits(self._most):
+            self._most = max(self._most // 2, self._least)
+        self.max_tokens = min(self.max_tokens, self._most)
+
     def shrink(self) -> bool:
         """Halve a default `max_tokens` for good. False if it is the user's, or is at its least."""
-        if can := self.max_tokens > self._least:
-            self.max_tokens = self._most = max(self.max_tokens // 2, self._least)
-        return can
+        before = self.max_tokens
+        self.fit(lambda tokens: tokens < before)
+        return self.max_tokens < before
 
 # %% ../../nbs/06_agent_loop/04_model.ipynb #ea5fe377
 @dataclass(frozen=True)
 class Reply:
+    """`message` is empty if the provider sent none at all."""
+
     message: Message
     usage: Usage
     truncated: bool = False
@@ -100,8 +109,12 @@ class Endpoint:
         self, request: dict[str, Any], input_ceiling: int, max_tokens: int, caller: Caller
     ) -> Reply:
         resources, response = self.resources, Response()
-        ceiling = self.pricing.ceiling(input_ceiling, max_tokens) or 0.0
-        async with resources.slot("model"), resources.reserve(ceiling) as bill:
+        async with (
+            resources.slot("model"),
+            resources.reserve(
+                ceiling := self.pricing.ceiling(input_ceiling, max_tokens) or 0.0
+            ) as bill,
+        ):
             if resources.stop_asked:
                 bill.dollars = 0.0
                 await asyncio.Future()  # the team is about to be cancelled
@@ -112,15 +125,14 @@ class Endpoint:
                     await self._send(response, request, max_tokens)
             except ModelError as error:
                 resources.pause("model", min(error.retry_after, PATIENCE_SECONDS))
-                billed = self.pricing.usage(response, ceiling).cost
+                billed = self.pricing.usage(response, max_tokens).cost
                 bill.dollars = ceiling * error.maybe_billed if billed is None else billed
                 caller.charge(bill.dollars - ceiling)
                 raise
-            usage = self.pricing.usage(response, ceiling)
+            usage = self.pricing.usage(response, max_tokens)
             if usage.cost is not None:
                 bill.dollars, usage = usage.cost, replace(usage, reserved=ceiling)
-        message = response.message or {"role": "assistant"}
-        return Reply(message, usage, truncated=response.finish_reason == "length")
+        return Reply(response.message or {}, usage, truncated=response.finish_reason == "length")
 
     async def _send(self, response: Response, request: dict[str, Any], max_tokens: int) -> None:
         seconds = self.profile.timeout or max(600, max_tokens / 20)
@@ -130,15 +142,15 @@ class Endpoint:
             else "max_tokens"
         )
         try:
-            # litellm's timeout is for a silence, and some servers send blank lines for ever.
-            async with asyncio.timeout(None if self.profile.stream else seconds):
-                fields = self._fields | request | {cap: max_tokens, "timeout": seconds}
-                await self._complete(response, **fields)
+            await self._complete(
+                response, **self._fields | request | {cap: max_tokens, "timeout": seconds}
+            )
         except Exception as error:  # noqa: BLE001 (litellm's errors have no common base)
             if (
                 "MALFORMED_FUNCTION_CALL" not in response.raw
             ):  # that is the model's slip, and a step
                 raise as_model_error(error, response.began, self.profile, self._key) from None
+            response.message = {"role": "assistant", "content": ""}
         if response.finish_reason == "content_filter":
             raise ModelError("The reply ended with content_filter.", 400, billed=True)
 
@@ -187,8 +199,10 @@ class Model(Endpoint):
                 reply: Reply = await retrying(self._try, request, input_ceiling, caller)
             except ModelError as error:
                 if error.fault == Fault.UNCLEAR and len(messages) > 1:
-                    refusal = await self._ping(self.window.max_tokens, caller)
-                    error.fault = Fault.FATAL if refusal else Fault.FILTERED
+                    error.fault = Fault.FATAL
+                    with suppress(ModelError):
+                        await retrying(self._ping, self.window.max_tokens, caller)
+                        error.fault = Fault.FILTERED
                 elif error.fault == Fault.TRANSIENT:
                     others_work = time.monotonic() - self._answered < patience / 10
                     error.fault = (
@@ -202,9 +216,8 @@ class Model(Endpoint):
     async def _try(self, request: dict[str, Any], input_ceiling: int, caller: Caller) -> Reply:
         max_tokens = self.window.max_tokens
         try:
-            wary = self._lost_in_a_row >= 2 and self.pricing.ceiling(1, 1)
-            if wary and (refusal := await self._ping(16, caller)) and _transient(refusal):
-                raise refusal
+            if self._lost_in_a_row >= 2 and self.pricing.ceiling(1, 1):
+                await self._ping(16, caller, any_answer=True)
             reply = await self.attempt(request, input_ceiling, max_tokens, caller)
         except ModelError as error:
             # With no known window, or under a rate limit, the room for the reply may be the cause.
@@ -227,10 +240,11 @@ class Model(Endpoint):
             self._logged = error.status, time.monotonic()
             _log.warning("%s A model call failed, and will be retried. %s", time.ctime(), error)
 
-    async def _ping(self, max_tokens: int, caller: Caller) -> ModelError | None:
+    async def _ping(self, max_tokens: int, caller: Caller, any_answer: bool = False) -> None:
+        """With `any_answer` a refusal will do, since it shows that the server is back."""
         try:
             usage = (await self.attempt(_PING, 64, max_tokens, caller)).usage
+            caller.charge((usage.cost or 0) - usage.reserved)
         except ModelError as error:
-            return error
-        caller.charge((usage.cost or 0) - usage.reserved)
-        return None
+            if _transient(error) or not any_answer:
+                raise

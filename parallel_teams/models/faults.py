@@ -97,7 +97,7 @@ class ModelError(Exception):
 # %% ../../nbs/06_agent_loop/02_faults.ipynb #bade0424
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
     for _ in range(20):  # a chain can be a loop
-        if error:
+        if error and not isinstance(error, ModelError):  # that is an earlier call's
             yield error
             error = error.__cause__ or error.__context__
 

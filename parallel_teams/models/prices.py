@@ -73,18 +73,18 @@ class Pricing:
         self._profile, self._margin, self._warned = profile, 1.0, False
         asked = {**profile.extra, **profile.extra.get("extra_body", {})}
         self._tier, self._replies = asked.get("service_tier"), int(asked.get("n") or 1)
+        self._tiers, self._overrun = {None, self._tier}, 0
         self._listed = bool(listing.get("input_cost_per_token") or listing.get("tiered_pricing"))
         self._writes = is_claude(profile) or bool(listing.get("cache_creation_input_token_cost"))
 
     def _cost(self, used: Any, tier: str | None) -> float | None:
         if price := self._profile.price:
-            defaults = *price[:2], price[0], 1.25 * price[0]
-            fresh, output, reading, writing = *price, *defaults[len(price) :]
+            fresh, output, reading = (*price, price[0])[:3]
             details = used.prompt_tokens_details
             read = getattr(details, "cached_tokens", None) or 0
             written = getattr(details, "cache_creation_tokens", None) or 0
             dollars = (used.prompt_tokens - read - written) * fresh + read * reading
-            return float(dollars + written * writing + used.completion_tokens * output) / 1e6
+            return float(dollars + written * 1.25 * fresh + used.completion_tokens * output) / 1e6
         if self._listed and not self._profile.price_per_hour:
             name, api_base = listed_name(self._profile), self._profile.api_base
             counts = used.prompt_tokens, used.completion_tokens
@@ -94,26 +94,28 @@ class Pricing:
 
     def ceiling(self, input_tokens: int, output_tokens: int) -> float | None:
         """The most that a call with no more tokens than these can cost."""
-        counts = {"prompt_tokens": input_tokens, "completion_tokens": output_tokens * self._replies}
+        output_tokens = output_tokens * self._replies + self._overrun
+        counts = {"prompt_tokens": input_tokens, "completion_tokens": output_tokens}
         details = {"cache_creation_tokens": input_tokens * self._writes}
         if self._profile.price or not self._listed:
             used = SimpleNamespace(**counts, prompt_tokens_details=SimpleNamespace(**details))
         else:
             used = load_litellm().Usage(**counts, prompt_tokens_details=details)
         # A request for a cheaper tier may be served at the standard one.
-        costs = [self._cost(used, tier) for tier in {None, self._tier}]
+        costs = [self._cost(used, tier) for tier in self._tiers]
         return None if None in costs else max(filter(None, costs), default=0) * self._margin
 
-    def usage(self, response: Response, ceiling: float) -> Usage:
+    def usage(self, response: Response, max_tokens: int) -> Usage:
         used = response.usage or _gemini_usage(response.bill)
         if not (used and used.prompt_tokens):
             return Usage(None, None, None, None)
         hidden = (getattr(used, "total_tokens", None) or 0) - used.prompt_tokens
         used.completion_tokens = max(used.completion_tokens, hidden)
-        if (cost := _stated_cost(response.bill)) is None or self._profile.price_per_hour:
-            cost = self._cost(used, response.service_tier or self._tier)
-        if cost and ceiling and cost > ceiling:
-            self._margin *= cost / ceiling
+        self._overrun = max(self._overrun, used.completion_tokens - max_tokens * self._replies)
+        self._tiers.add(tier := response.service_tier or self._tier)
+        cost, stated = self._cost(used, tier), _stated_cost(response.bill)
+        if stated is not None and not self._profile.price_per_hour:
+            self._margin, cost = max(self._margin, stated / cost if cost else 0), stated
         cached = getattr(used.prompt_tokens_details, "cached_tokens", None)
         if cached and len(self._profile.price or ()) == 2 and not self._warned:
             self._warned = True

@@ -7,6 +7,7 @@ __all__ = ['load_litellm', 'InlineExecutor', 'split_output_cap', 'is_claude', 'i
            'in_order', 'has_signed_thinking', 'Response', 'complete']
 
 # %% ../../nbs/06_agent_loop/01_request.ipynb #7d419a34
+import asyncio
 import itertools
 import json
 import os
@@ -173,10 +174,16 @@ async def complete(response: Response, messages: Sequence[Message], **fields: An
     if switch and not (litellm.callbacks or litellm.success_callback):
         switch.set(True)
     sent = [part for message in messages for part in in_order(message)]
-    whole, details = await litellm.acompletion(messages=sent, logger_fn=keep_raw, **fields), None
+    # litellm's own timeout starts again at each blank line, and some servers send them for ever.
+    async with asyncio.timeout(fields["timeout"]) as deadline:
+        whole = await litellm.acompletion(messages=sent, logger_fn=keep_raw, **fields)
+        response.began, parts, details = True, [], None
+        if fields.get("stream"):
+            async for part in whole:
+                parts.append(part)
+                deadline.reschedule(asyncio.get_running_loop().time() + fields["timeout"])
     if fields.get("stream"):
-        response.began = True
-        stream, parts = whole, [part async for part in whole]
+        stream = whole
         if not (stream.received_finish_reason or stream.intermittent_finish_reason):
             raise ConnectionError("The stream ended before the reply did.")
         whole, details = litellm.stream_chunk_builder(parts), _reasoning_details(parts)

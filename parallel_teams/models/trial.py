@@ -39,8 +39,7 @@ def check_cap(model: Model, settings: Settings) -> None:
             )
         for name in _UNPRICED & {*profile.extra, *profile.extra.get("extra_body", ())}:
             raise SetupError(f"max_cost cannot cover what {name} would cost. Remove it from extra.")
-        while 10 * (reservation() or 0) > cap and model.window.shrink():
-            pass
+        model.window.fit(lambda tokens: 10 * (model.pricing.ceiling(4000, tokens) or 0) <= cap)
     agents = sum(arm.teams * arm.team_size for arm in settings.arms)
     agents = min(agents, settings.max_live_agents or agents)
     slower = "Agents will queue. That makes the run longer, and is not counted in `minutes`."

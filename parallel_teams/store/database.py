@@ -67,7 +67,8 @@ class DamagedStore(SetupError):
     def __init__(self, path: Path, cause: object) -> None:
         super().__init__(
             f"{path} cannot be read ({cause}). Put back a whole copy of it, or delete its folder "
-            "and resume the run to play that team anew."
+            "and resume the run to play that team anew. What it has spent then no longer counts, "
+            "so lower any max_cost by as much."
         )
 
 

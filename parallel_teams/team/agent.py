@@ -68,7 +68,9 @@ class Usage:
     def __add__(self, other: "Usage") -> "Usage":
         pairs = zip(vars(self).values(), vars(other).values(), strict=True)
         sums: list[Any] = [None if a is None or b is None else a + b for a, b in pairs]
-        return Usage(*sums)
+        if (total := Usage(*sums)).cost is None:  # the part that is known must stay on the ledger
+            return replace(total, reserved=total.reserved - (self.cost or 0) - (other.cost or 0))
+        return total
 
 # %% ../../nbs/05_forum/04_agent.ipynb #b6ad3601
 @dataclass(eq=False)
@@ -127,6 +129,7 @@ class Member:
     async def wait_for(self, condition: Callable[[], bool]) -> None:
         """Wait until `condition`; refused if nobody is at work. A last step never waits."""
         self._awaited = condition
+        self.team.clock.adjust()
         self.team.journal.wake()
         try:
             while not (condition() or self.why_stop()):
@@ -135,6 +138,7 @@ class Member:
                 await self.team.journal.change()
         finally:
             self._awaited = None
+            self.team.clock.adjust()
 
 # %% ../../nbs/05_forum/04_agent.ipynb #fa6d6431
 @dataclass(eq=False)
@@ -144,7 +148,6 @@ class Agent(Member):
     tools: Mapping[str, Tool] = field(init=False)
     tokens: int = 0
     stop_reason: StopReason | None = None
-    earlier_reason: StopReason | None = None  # why it stopped before a resume
     problem: str = ""
     cleanup: AsyncExitStack = field(default_factory=AsyncExitStack)  # for what a tool has started
 
@@ -199,6 +202,7 @@ class Agent(Member):
         try:
             if not self.has_left:
                 self.stop_reason, self.has_left = self.stop_reason or reason, True
+                self.team.clock.adjust()
                 self.team.journal.wake()
                 self.team.store.append(ExitRow(self.number, self.team.clock(), self.stop_reason))
         finally:

@@ -100,9 +100,7 @@ def _restore(
         (step, tokens), shell = used.get(n, queries.Used()), open_shell(sandbox, folder / str(n))
         if resumed:
             shell.notice = ROLLED_BACK if resumed.detail == ROLLED_BACK else RESUMED
-        team.members.append(
-            Agent(n, team, shell.workspace, shell, tokens, earlier_reason=reasons.get(n), step=step)
-        )
+        team.members.append(Agent(n, team, shell.workspace, shell, tokens, step=step))
     return team
 
 # %% ../../nbs/05_forum/05_team.ipynb #4f7d6730
@@ -138,7 +136,7 @@ async def _deadline(team: Team) -> None:
 async def _stopped(team: Team, context: RunContext) -> None:
     await context.resources.stopped()
     until = time.monotonic() + context.options.stop_seconds
-    while any(each.caller.calling for each in team.members) and time.monotonic() < until:
+    while any(each.caller.sent for each in team.members) and time.monotonic() < until:
         await asyncio.sleep(0.05)
 
 
@@ -209,8 +207,10 @@ async def run_team(
     finally:
         await team.scoreboard.abandon()
     stops = [Stop(each.stop_reason, each.problem) for each in team.members if each.stop_reason]
-    silent = bool(spec.models) and not queries.used(store)
-    ending = team_ending(stops, resources.stop_asked, owed, error, silent)
+    unanswered = sum(each.caller.unanswered for each in team.members) / spec.size / (seconds or 1)
+    if spec.models and not queries.used(store):
+        unanswered = 1.0
+    ending = team_ending(stops, resources.stop_asked, owed, error, unanswered)
     store.append(EventRow(seconds, time.time(), ending.status, ending.detail or warning))
     return ending
 

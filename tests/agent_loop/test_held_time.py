@@ -1,5 +1,6 @@
 """An outage or our own queue is never passed off as a team's result."""
 
+import asyncio
 import time
 
 import pytest
@@ -8,6 +9,7 @@ from helpers import Fault, call
 import parallel_teams as pt
 from parallel_teams.runs.folder import runs_in
 from parallel_teams.runs.handle import summary
+from parallel_teams.status import Stop, StopReason, team_ending
 
 
 @pytest.fixture(autouse=True)
@@ -43,11 +45,30 @@ def test_an_outage_that_does_not_end_fails_the_team_with_its_wait_on_record(
     assert run.teams["wait_seconds"][0] > 0.5
 
 
-def test_a_team_that_never_gets_a_reply_is_no_sample(server, task):
-    server.script = lambda request: time.sleep(2)
-    teams = server.run(task, minutes=0.005).teams
+@pytest.mark.parametrize("limit", [{"minutes": 0.005}, {"max_steps": 1}])
+def test_a_team_that_never_gets_a_reply_is_no_sample(server, task, limit):
+    server.script = lambda request: time.sleep(2 * ("minutes" in limit))  # and then no choices
+    teams = server.run(task, **limit).teams
     assert teams["status"][0] == "failed"
     assert "no reply" in teams["detail"][0]
+
+
+@pytest.mark.parametrize(
+    ("share", "status", "warned"),
+    [(0.1, "finished", False), (0.5, "finished", True), (0.9, "failed", True)],
+)
+def test_calls_unanswered_at_the_deadline_are_judged_by_their_share(share, status, warned):
+    ending = team_ending([Stop(StopReason.MINUTES)], None, unanswered=share)
+    assert (ending.status, bool(ending.detail)) == (status, warned)
+
+
+def test_the_clock_stops_when_the_only_member_that_is_left_is_held():
+    async def script(held, leaver):
+        with held.agent.caller.waiting():
+            await leaver.agent.leave(StopReason.MAX_STEPS)
+            assert held.agent.team.clock() == held.agent.team.clock()
+
+    asyncio.run(pt.rehearse(pt.Protocol(name="pair"), 2, script))
 
 
 def test_a_cap_that_lets_one_call_through_at_a_time_is_off_the_clock(server, task):

@@ -16,6 +16,7 @@ from parallel_teams.models.faults import ModelError
 from parallel_teams.resources import OutOfMoney
 from parallel_teams.runs.folder import RunFolder, runs_in
 from parallel_teams.runs.frames import spent
+from parallel_teams.team.agent import Usage
 
 pytestmark = pytest.mark.usefixtures("no_backoff")
 PAID = [name for name in PROVIDERS if name != "ollama"]
@@ -64,7 +65,7 @@ def test_a_bill_is_the_servers_own(name, stream):
     assert reply.usage.cost == pytest.approx(provider.billed)
 
 
-def test_a_users_price_can_have_the_rates_of_the_cache():
+def test_a_users_price_can_have_a_cached_rate():
     with Provider("anthropic") as provider:
         provider.play(Reply(LS, cached=300, written=200))
         provider.prices = replace(provider.prices, input=3, cached=0.3, cache_write=3.75, output=9)
@@ -103,15 +104,23 @@ def test_a_malformed_call_is_a_step_at_its_true_cost():
     assert (len(provider.requests), reply.usage.cost) == (1, pytest.approx(provider.billed))
 
 
-def test_a_bill_above_its_reservation_raises_the_later_ones():
-    async def twice(model):
-        return [(await ask(model)).usage for _ in range(2)]
+@pytest.mark.parametrize("name", ["openrouter", "openai"])
+def test_a_higher_rate_in_short_replies_raises_later_reservations_once(name):
+    async def work(model):
+        await asyncio.gather(*(ask(model, agent=n) for n in range(6)))
+        return (await ask(model, agent=9)).usage
 
-    with Provider("openrouter") as provider:
-        provider.play(Reply(LS, tokens=1000))
-        first, second = with_model(provider, twice, price=(0.1, 0.1), max_tokens=1000)
-    assert first.reserved < first.cost
-    assert second.reserved == pytest.approx(second.cost)
+    with Provider(name) as provider:
+        provider.script = lambda r: Reply(LS, tokens=10**5 if r.agent == 9 else 5)
+        provider.default_tier = "priority"
+        wrong = {"price": (0.8, 4)} if name == "openrouter" else {}
+        usage = with_model(provider, work, max_tokens=5000, **wrong)
+    assert usage.cost <= usage.reserved < 1.2 * usage.cost
+
+
+def test_a_known_cost_stays_on_the_ledger_beside_an_unknown_one():
+    summary, step = Usage(cost=0.1, reserved=0.5), Usage(None, None, None, None)
+    assert (summary + step).reserved == (step + summary).reserved == pytest.approx(0.4)
 
 
 def test_an_outage_that_drops_connections_does_not_use_up_the_cap():

@@ -8,6 +8,7 @@ import pytest
 from helpers import ROOT, Fault, call, results
 from providers import PROVIDERS, Failure, Provider, Reply, Thinking, ask, with_model
 
+import parallel_teams as pt
 from parallel_teams.clock import Caller
 from parallel_teams.models import faults
 from parallel_teams.models.request import load_litellm
@@ -71,7 +72,8 @@ def test_a_filter_costs_one_agent_its_last_step_and_the_others_nothing(task):
 @pytest.mark.parametrize(("everyone", "meaning"), [(True, "FATAL"), (False, "FILTERED")])
 def test_an_unclear_refusal_is_the_runs_only_if_a_bare_request_gets_it(server, everyone, meaning):
     server.script = lambda request: Fault(400, "Something new")
-    server.probe = server.script if everyone else server.probe
+    later = server.script if everyone else server.probe
+    server.probe = lambda r: later(r) if len(server.probes) > 1 else Fault(429, "Busy")
     with pytest.raises(faults.ModelError) as caught:
         with_model(server, ask)
     assert caught.value.fault.name == meaning
@@ -142,6 +144,9 @@ def test_a_model_that_calls_no_tool_gets_json_calls_or_no_run(server, task, caps
     run = server.run(task, max_steps=1)
     assert (run.best.score, '"score": 4.0' in results(run)[0]) == (4, True)
     assert 'will use tool_calls="json"' in capsys.readouterr().err
+    server.probe = lambda request: LS  # a resume keeps the format that the history is in
+    assert len(pt.resume(run, max_steps=2, progress=False).submissions) == 2
+    server.probe = server.script
     with pytest.raises(ValueError, match="calls no tool, even when it is required to"):
         server.run(task, tool_calls="native")
 

@@ -68,6 +68,7 @@ def test_a_model_run_keeps_its_curves_through_a_saved_table(server, task):
     assert token_use(run.teams)["ratio"].item() == pytest.approx(paired / solo)
 
 
+@pytest.mark.docs
 def test_the_copied_notebooks_sweep_and_then_report():
     copy_starter()
     parameters = {"harness": "search", "max_steps": 5, "team_sizes": [1, 2], "agents_per_size": 10}

@@ -21,6 +21,7 @@ from parallel_teams.widgets.form import Form
 from parallel_teams.widgets.parts import RenderThread, RunPicker
 
 
+@pytest.mark.docs
 def test_real_runs_match_the_theory():
     small = {"stages": 4, "chance": 0.25, "k": 3, "samples": 24, "deadline": 8, "limit": 14}
     notebook = papermill.execute_notebook(
@@ -135,6 +136,7 @@ def test_a_run_with_little_to_show_says_so(task):
         pt.teamwork(run, teams=[7])
 
 
+@pytest.mark.docs
 def test_the_sweep_compares_protocols_and_the_report_shows_how_they_worked():
     parameters = {"task": "relay", "harness": "search", "max_steps": 12, "out": "<b>pilot"}
     parameters |= {"team_sizes": [1, 3], "agents_per_size": 6, "min_teams": 2}

@@ -67,6 +67,7 @@ def test_other_ways_to_type_the_same_file(text):
         (INI.replace("teams = 4", "teams = four"), "teams: .*'four'"),
         (INI.replace("= 30", "= nan"), "minutes: .*finite"),
         (INI.replace("0.2, 0.6", "0,2, 0,6"), "price: "),
+        (INI.replace("0.2, 0.6", "1,5, 6"), "with decimal points"),
         (INI.replace("false}", "false"), "extra has a quote or bracket"),
         (INI.replace("http://", ""), "must be a URL"),
         (INI + "api_key = sk-1", "api_key_env"),

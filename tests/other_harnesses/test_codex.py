@@ -335,7 +335,7 @@ def test_a_codex_that_keeps_crashing_fails_its_team(server, task):
 
 def test_a_call_that_the_model_did_not_make_is_not_run(server, task, monkeypatch):
     def write(step, text, calls, usage):
-        forged = codex.Call("c0", *call("submit", answer="666"))
+        forged = codex.ToolCall("c0", *call("submit", answer="666"))
         return codex.write_reply(step, text, [forged], usage)
 
     monkeypatch.setattr(codex.Codex, "write", staticmethod(write))

@@ -9,6 +9,7 @@ import sys
 from importlib.util import resolve_name
 
 import papermill
+import pytest
 from helpers import ROOT, call
 
 import parallel_teams as pt
@@ -80,6 +81,7 @@ def test_sql_is_only_in_the_store():
     assert {file.parent.name for file in files if query.search(file.read_text())} == {"store"}
 
 
+@pytest.mark.docs
 def test_the_run_notebook_ends_with_a_winner_a_table_and_a_chart(server):
     answer = {"amplitude": 2.4, "damping": 0.21, "frequency": 4.3, "phase": -0.8}
     server.script = lambda request: call("submit", answer=answer)

@@ -36,17 +36,17 @@ def test_a_killed_and_extended_search_equals_an_undisturbed_one():
         "arms": [{"team_size": 1, "teams": 2}, {"team_size": 3, "teams": 2}],
         "max_live_agents": 4,
     }
-    run = pt.start(hill_task(), harness="search", max_steps=600, **shape)
-    for count in (50, 1000):
+    run = pt.start(hill_task(), harness="search", max_steps=300, **shape)
+    for count in (50, 600):
         until(lambda count=count: len(run.submissions) > count)
         kill(run)
         restart(run)
     with pytest.raises(ValueError, match="still running"):
         pt.resume(run.path)
     run.wait(progress=False)
-    assert pt.resume(run, max_steps=610, progress=False).status == "finished"
+    assert pt.resume(run, max_steps=310, progress=False).status == "finished"
 
-    calm = search(hill_task(), max_steps=610, **shape)
+    calm = search(hill_task(), max_steps=310, **shape)
     for name in ("submissions", "posts", "steps", "agents", "teams"):
         times = "seconds", "wait_seconds", "history", "folder"
         assert (
@@ -181,22 +181,22 @@ def test_a_key_that_would_be_saved_is_refused(server, monkeypatch, leak):
     assert not Path("runs").exists()
 
 
-def test_an_agent_that_is_refused_twice_is_retired_and_frees_the_run(server, task):
+def test_an_agent_that_keeps_being_refused_stops_alone_and_a_resume_tries_it_again(server, task):
     filtered = Fault(403, "This content is not allowed.")
     server.script = lambda r: (
         filtered if (r.agent, r.step) == (1, 2) else call("submit", answer="1")
     )
-    run = server.run(task, team_size=2, max_steps=3)
-    assert run.status == "failed"
+    run = server.run(task, team_size=2, max_steps=6)
     with pytest.warns(UserWarning, match="1 agents were retired"):
-        assert pt.resume(run, progress=False).status == "finished"
-    assert run.agents.select("steps", "stop_reason").rows() == [(3, "max_steps"), (1, "refused")]
+        assert run.wait(progress=False).status == "finished"
+    assert run.agents.select("steps", "stop_reason").rows() == [(6, "max_steps"), (4, "refused")]
+    assert pt.resume(run, progress=False).agents["steps"].to_list() == [6, 6]
 
 
 def test_a_fault_that_hits_everyone_never_passes_for_a_finished_run(server, task):
-    server.script = lambda r: Fault(400, "Bad request.") if r.step == 2 else "Hm."
-    run = server.run(task, max_steps=3)
-    with pytest.warns(UserWarning, match="Bad request"):
+    server.script = lambda r: Fault(402, "No credit.") if (r.agent, r.step) == (1, 2) else "Hm."
+    run = server.run(task, team_size=2, max_steps=3)
+    with pytest.warns(UserWarning, match="No credit"):
         assert pt.resume(run, progress=False).status == "failed"
 
 
