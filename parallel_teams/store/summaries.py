@@ -66,7 +66,7 @@ class Totals(NamedTuple):
 def team_totals(store: Store) -> Totals:
     query = f"""SELECT {_TOTALS}, coalesce(sum(input_tokens), 0), coalesce(sum(output_tokens), 0),
         round((SELECT total(dollars) FROM charges)
-            + CASE WHEN count(cost) < count(*) THEN total(cost) ELSE 0 END, 9),
+            + CASE WHEN count(cost) < count(*) THEN total(cost) ELSE 0 END, 9) + 0.0,
         (SELECT total(wait_seconds) FROM submissions) + total(wait_seconds) + (
             SELECT total(json_extract(fields, '$.wait_seconds')) FROM journal
             WHERE kind = 'adoption'),

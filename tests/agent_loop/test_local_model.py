@@ -9,6 +9,7 @@ import pytest
 from helpers import ROOT, processes_with
 
 import parallel_teams as pt
+from parallel_teams.clock import Caller
 from parallel_teams.models.connect import connect
 from parallel_teams.models.local import find_weights
 from parallel_teams.resources import Resources
@@ -28,7 +29,7 @@ def test_the_converted_model_makes_sense_when_served_from_its_file():
         async with connect(profile, Resources()) as model:
             assert model.profile.api_base.startswith("http://127.0.0.1:")
             assert model.profile.tool_calls == "json"
-            return await model.ask([{"role": "user", "content": question}], {}, 0)
+            return await model.ask([{"role": "user", "content": question}], {}, 0, Caller())
 
     assert "Pepper" in asyncio.run(ask()).message["content"]
 
