@@ -221,7 +221,7 @@ class Settings(Options):
 
     @model_validator(mode="after")
     def _fits(self) -> Self:
-        if (agents := sum(arm.teams * arm.team_size for arm in self.arms)) > MAX_AGENTS:
+        if (agents := self.agents) > MAX_AGENTS:
             raise ValueError(f"a run holds {MAX_AGENTS:,} agents at most, and this has {agents:,}")
         largest = max(arm.team_size for arm in self.arms)
         if largest > (self.max_live_agents or largest):
@@ -231,6 +231,10 @@ class Settings(Options):
         if self.ray_address and self.profile and self.profile.local:
             raise ValueError("a local/ model serves one machine; on Ray, use a server's api_base")
         return self
+
+    @property
+    def agents(self) -> int:
+        return sum(arm.teams * arm.team_size for arm in self.arms)
 
     def protocol(self, name: str) -> Protocol:
         own = (protocol for protocol in self.own_protocols if protocol.name == name)

@@ -45,10 +45,8 @@ class Conversation:
 
     def record_reply(self, reply: Reply) -> list[ToolCall]:
         """Record a reply as the current step, and return its calls."""
-        agent, (message, calls) = (
-            self.agent,
-            self.tool_format.read({"role": "assistant"} | reply.message),
-        )
+        agent = self.agent
+        message, calls = self.tool_format.read({"role": "assistant"} | reply.message)
         self._missing = 0 if reply.message else self._missing + 1
         agent.record([message], reply.usage + self.compaction, [call.name for call in calls])
         self.history.add(agent.step, [message], reply.usage.input_tokens)
@@ -74,9 +72,8 @@ class Conversation:
         return result
 
     async def end_step(self) -> None:
-        if self._missing >= (
-            min(self.agent.step, MAX_FAILURES) if self.agent.why_stop() else MAX_FAILURES
-        ):
+        enough = min(self.agent.step, MAX_FAILURES) if self.agent.why_stop() else MAX_FAILURES
+        if self._missing >= enough:
             raise ModelError("Every recent response has had no reply in it.", 200)
         if self._failures >= MAX_FAILURES:
             self.agent.stop_reason = StopReason.RETIRED

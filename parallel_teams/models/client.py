@@ -101,8 +101,7 @@ class Endpoint:
         complete: Callable[..., Awaitable[None]] = complete,
     ) -> None:
         self.profile, self.resources, self._key, self._complete = profile, resources, key, complete
-        self.listing, self.pricing = listing, Pricing(profile, listing)
-        self.window = Window(profile, listing)
+        self.pricing, self.window = Pricing(profile, listing), Window(profile, listing)
         self._fields = request_fields(profile, key, self.window.context)
 
     async def attempt(
@@ -243,8 +242,7 @@ class Model(Endpoint):
     async def _ping(self, max_tokens: int, caller: Caller, any_answer: bool = False) -> None:
         """With `any_answer` a refusal will do, since it shows that the server is back."""
         try:
-            usage = (await self.attempt(_PING, 64, max_tokens, caller)).usage
-            caller.charge((usage.cost or 0) - usage.reserved)
+            caller.charge((await self.attempt(_PING, 64, max_tokens, caller)).usage.correction)
         except ModelError as error:
             if _transient(error) or not any_answer:
                 raise

@@ -40,8 +40,7 @@ def check_cap(model: Model, settings: Settings) -> None:
         for name in _UNPRICED & {*profile.extra, *profile.extra.get("extra_body", ())}:
             raise SetupError(f"max_cost cannot cover what {name} would cost. Remove it from extra.")
         model.window.fit(lambda tokens: 10 * (model.pricing.ceiling(4000, tokens) or 0) <= cap)
-    agents = sum(arm.teams * arm.team_size for arm in settings.arms)
-    agents = min(agents, settings.max_live_agents or agents)
+    agents = min(settings.agents, settings.max_live_agents or settings.agents)
     slower = "Agents will queue. That makes the run longer, and is not counted in `minutes`."
     if cap and (each := reservation()) and 1 <= cap / each < min(agents, profile.calls_at_once):
         fit = f"A call reserves ${each:.2f} or more, so max_cost allows {int(cap / each)} at once"
@@ -75,7 +74,7 @@ async def _ask(model: Model, tool_format: ToolFormat, caller: Caller) -> Reply:
         ) from None
     except OutOfMoney as error:
         raise SetupError(f"max_cost is too low. {error} Raise it, or lower max_tokens.") from None
-    caller.charge((reply.usage.cost or 0) - reply.usage.reserved)
+    caller.charge(reply.usage.correction)
     return reply
 
 # %% ../../nbs/06_agent_loop/09_trial_call.ipynb #8300f328

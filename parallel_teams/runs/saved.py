@@ -36,6 +36,7 @@ from parallel_teams.verifier.fingerprint import (
     task_folders,
 )
 from parallel_teams.verifier.legacy_fingerprint import (
+    functions_of,
     is_partly_ours,
     legacy_fingerprint,
     legacy_parts,
@@ -103,7 +104,7 @@ def manifest_of(task: Task, settings: Settings, run: Path | None = None) -> Mani
 # %% ../../nbs/09_runs/05_saved_launch.ipynb #abd219b4
 def pickled_launch(folder: RunFolder, task: Task, settings: Settings) -> bytes:
     digests = parts(task)
-    if not all(is_ours(each) for each in (task.verify, task.move, *task.tools) if each):
+    if not all(map(is_ours, functions_of(task))):
         del digests[SOURCE]  # it is in the pickle, or in a module that is a part of its own
     place = str(Path.cwd()), [str(Path(entry).absolute()) for entry in sys.path]
     code = map(pickled, (task, *settings.own_protocols))

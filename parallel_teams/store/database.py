@@ -162,7 +162,7 @@ class Store:
         clauses = "WHERE status != ? ORDER BY rowid DESC LIMIT 1"
         return next(iter(self.select(EventRow, clauses, SUBMITTED)), None)
 
-    def unanswered(self) -> list[EventRow]:
+    def owed_submissions(self) -> list[EventRow]:
         """The `SUBMITTED` events with no verdict. A `detail` is a JSON list, with the id first."""
         clauses = """WHERE CASE WHEN status = ? THEN json_extract(detail, '$[0]')
             NOT IN (SELECT id FROM submissions) END ORDER BY rowid"""

@@ -4,13 +4,11 @@
 
 # %% auto #0
 __all__ = ['last_id', 'posts', 'post_titles', 'posts_seen', 'journal', 'messages', 'message_count', 'last_compaction',
-           'messages_from', 'input_tokens', 'Used', 'used', 'last_stop_reasons', 'scored_ids', 'holdout',
-           'records_of_step']
+           'messages_from', 'input_tokens', 'Used', 'used', 'ever_stopped', 'scored_ids', 'holdout', 'records_of_step']
 
 # %% ../../nbs/02_store/03_queries.ipynb #678b39e7
 from typing import NamedTuple
 
-from ..status import StopReason
 from .database import Store
 from .rows import EntryRow, HoldoutRow, MessageRow, PostRow, SubmissionRow
 
@@ -75,10 +73,10 @@ def used(store: Store) -> dict[int, Used]:
     return {agent: Used(steps, int(tokens)) for agent, steps, tokens in store.rows(query)}
 
 
-def last_stop_reasons(store: Store) -> dict[int, StopReason]:
-    """Why each agent last stopped, even if it has gone back to work since."""
-    query = "SELECT agent, reason FROM exits WHERE reason != '' ORDER BY rowid"
-    return {agent: StopReason(reason) for agent, reason in store.rows(query)}
+def ever_stopped(store: Store) -> list[int]:
+    """The agents that have stopped, even if they have gone back to work since."""
+    query = "SELECT agent FROM exits WHERE reason != '' GROUP BY agent ORDER BY min(rowid)"
+    return [agent for (agent,) in store.rows(query)]
 
 
 def scored_ids(store: Store, agent: int) -> list[int]:

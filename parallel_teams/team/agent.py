@@ -65,6 +65,11 @@ class Usage:
     wait_seconds: float = 0.0
     reserved: float = 0.0  # set aside for this, and to be given back once `cost` is on record
 
+    @property
+    def correction(self) -> float:
+        """What turns the reservation on a ledger into the cost, for a call that is no step."""
+        return (self.cost or 0) - self.reserved
+
     def __add__(self, other: "Usage") -> "Usage":
         pairs = zip(vars(self).values(), vars(other).values(), strict=True)
         sums: list[Any] = [None if a is None or b is None else a + b for a, b in pairs]

@@ -85,10 +85,10 @@ def _restore(
 ) -> Team:
     """The team and its agents, as far on as the store says that they are."""
     task, clock, resumed = context.sandbox.task, TeamClock(store.seconds()), store.last_event()
-    reasons, used, options = queries.last_stop_reasons(store), queries.used(store), context.options
+    stopped, used, options = queries.ever_stopped(store), queries.used(store), context.options
     store.append(
         EventRow(clock(), time.time(), Status.RUNNING),
-        *(ExitRow(agent, clock(), "") for agent in reasons),
+        *(ExitRow(agent, clock(), "") for agent in stopped),
     )
     protocol = protocol if spec.size > 1 else ALONE  # a solo agent hears nothing of teams
     forum = Forum(store, clock, options.index_titles if spec.size >= options.index_from else None)
@@ -166,7 +166,7 @@ async def _keep_final_files(team: Team, context: RunContext, unaware: Mapping[in
         return "Some final files are from a checkpoint, and their agent had no step left."
     if context.checkpoint:
         await context.checkpoint()
-        team.store.append(EventRow(team.clock(), time.time(), Status.RUNNING, FILES_KEPT))
+        _beat(team, FILES_KEPT)
     return ""
 
 

@@ -26,7 +26,9 @@ Stamp = tuple[int, int, int, float]  # a submission's id, agent, step and second
 class Scoreboard:
     def __init__(self, store: Store, clock: TeamClock, verifier: VerifierPool) -> None:
         self._store, self._clock, self._verifier = store, clock, verifier
-        self._owed = [(event.seconds, json.loads(event.detail)) for event in store.unanswered()]
+        self._owed = [
+            (event.seconds, json.loads(event.detail)) for event in store.owed_submissions()
+        ]
         taken = [queries.last_id(store, SubmissionRow), *(owed[0] for _, owed in self._owed)]
         self._ids = itertools.count(max(taken) + 1)
         # Final scores from before a resume were never meant for the agents.

@@ -181,9 +181,8 @@ class ModuleReader:
 class CodeReader(ModuleReader):
     def __init__(self) -> None:
         super().__init__()
-        self._known: dict[
-            int, tuple[object, str]
-        ] = {}  # the object is kept, so its id is not reused
+        # Each object is kept, so that its id is not reused.
+        self._known: dict[int, tuple[object, str]] = {}
 
     def describe(self, value: Any) -> object:
         """A value as plain data, or as a digest."""
@@ -215,11 +214,8 @@ class CodeReader(ModuleReader):
         return self._object(value)
 
     def _function(self, function: FunctionType) -> object:
-        code, variables, node = (
-            function.__code__,
-            function.__globals__,
-            _definition(function.__code__),
-        )
+        code, variables = function.__code__, function.__globals__
+        node = _definition(code)
         for name in _imported(code, variables.get("__package__")):
             self.add_module(name)
         names = {name for part in _with_inner(code) for name in part.co_names}

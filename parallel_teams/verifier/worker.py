@@ -6,7 +6,6 @@
 __all__ = ['PAUSE', 'RESUME', 'run_verifier', 'error_verdict', 'encode', 'main']
 
 # %% ../../nbs/04_verifier/02_worker.ipynb #1f3de6d8
-import hashlib
 import inspect
 import json
 import os
@@ -23,6 +22,7 @@ from pathlib import Path
 from types import CodeType
 from typing import Any
 
+from ..cache import digest_of
 from ..errors import SetupError
 from ..files import Files, write_files
 from ..hardware import lease, visible_gpus
@@ -109,7 +109,7 @@ def _pin_imports(copies: Path, since: int) -> None:
         path = Path(self.path).absolute()
         if "-packages" in str(path) or path.is_relative_to(stdlib):
             return load(self, fullname)
-        if not (copy := copies / hashlib.sha256(bytes(path)).hexdigest()).exists():
+        if not (copy := copies / digest_of(path)).exists():
             source = path.read_bytes()
             if path.stat().st_ctime_ns > since:
                 return self.source_to_code(source, self.path)

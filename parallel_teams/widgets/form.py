@@ -47,7 +47,7 @@ def cost_ceiling(settings: Settings) -> tuple[bool, str]:
     if settings.max_cost:
         return True, f"Cost ceiling: ${settings.max_cost:,.2f}. The run stops there."
     if profile.price and profile.context and limits.max_steps:
-        calls = 1 + limits.max_steps * sum(arm.teams * arm.team_size for arm in settings.arms)
+        calls = 1 + limits.max_steps * settings.agents
         output = profile.max_tokens or profile.context // 4
         most = calls * (profile.context * profile.price[0] + output * profile.price[1]) / 1e6
         estimate = f"About ${most:,.2f} if every step fills the window."

@@ -448,7 +448,9 @@ def test_twenty_kills_and_a_flaky_provider_lose_nothing(server):
                 assert titles[json.loads(posted.split("\n")[0])["id"]] == number
     assert interrupted > 5
     assert set(submissions["status"]) == {"valid"}
-    assert not [event for _, store in stores(RunFolder(run.path)) for event in store.unanswered()]
+    assert not [
+        event for _, store in stores(RunFolder(run.path)) for event in store.owed_submissions()
+    ]
     assert not RunFolder(run.path).logs()
     assert (posts["id"] == posts.select(pl.col("id").cum_count().over("team"))["id"]).all()
 
