@@ -85,7 +85,7 @@ class Handler(BaseHTTPRequestHandler):
             text = json.dumps({"error": {"message": reply.message}})
         else:
             self.send_response(200)
-            whole = completion(reply, server.usage)
+            whole = completion(reply, server.bill(body))
             text = json.dumps(whole)
             if body.get("stream"):
                 whole["choices"][0]["delta"] = whole["choices"][0].pop("message")
@@ -110,10 +110,20 @@ class ScriptedServer(ThreadingHTTPServer):
         self.script = lambda request: call("submit", answer="1")
         self.probe = lambda request: call("bash", command="true")
         self.usage = {"prompt_tokens": 100, "completion_tokens": 20, "total_tokens": 120}
+        self.output_tokens = []  # of each reply
         self.settings = {
             "model": "hosted_vllm/scripted",
             "api_base": f"http://127.0.0.1:{self.server_port}/v1",
         }
+
+    def bill(self, body):
+        """A reply's usage. As at a provider, its output is never more than was allowed."""
+        if not self.usage:
+            return self.usage
+        wanted = self.usage["completion_tokens"]
+        self.output_tokens.append(made := min(wanted, body.get("max_tokens") or wanted))
+        total = self.usage["prompt_tokens"] + made
+        return self.usage | {"completion_tokens": made, "total_tokens": total}
 
     def handle_error(self, *_):
         if not isinstance(sys.exception(), ConnectionError):  # a killed run hangs up

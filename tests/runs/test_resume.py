@@ -478,7 +478,9 @@ def test_twenty_kills_and_a_flaky_provider_lose_nothing(server):
         restart(run)
     with pytest.warns(UserWarning, match="stopped at max_cost"):
         run.wait(progress=False)
-    assert billed < 0.02 * (len(served) + len(server.probes)) <= spent(RunFolder(run.path)) <= cap
+    ledger, counted = sum(server.output_tokens) / 1000, spent(RunFolder(run.path))
+    assert billed < ledger <= counted + 1e-6
+    assert counted <= cap + 1e-6
 
 
 def test_another_folder_of_the_same_name_is_another_task(task_folder):
