@@ -71,7 +71,7 @@ class Resources:
         self._paused_until = dict.fromkeys(self._slots, 0.0)
         self.out_of_money = False
         self.stop_asked: Stop | None = None
-        self._stopped = asyncio.Event()
+        self._stopped, self._hurried = asyncio.Event(), asyncio.Event()
 
     @asynccontextmanager
     async def slot(self, service: str) -> AsyncIterator[float]:
@@ -119,12 +119,20 @@ class Resources:
         """Wait until all that was appended is in the run folder. On its own machine, it is."""
 
     def stop(self, reason: StopReason, cause: str = "") -> None:
-        """End the run. The first reason that is given stands."""
-        self.stop_asked = self.stop_asked or Stop(reason, cause)
+        """End the run. The first reason stands, but any other overrules a `TARGET`."""
+        if not self.in_a_hurry:
+            self.stop_asked = Stop(reason, cause)
         self._stopped.set()
+        if reason != StopReason.TARGET:
+            self._hurried.set()
 
-    async def stopped(self) -> Stop:
-        await self._stopped.wait()
+    @property
+    def in_a_hurry(self) -> bool:
+        """Whether the run must end soon. One that has met its target can finish its scoring."""
+        return self._hurried.is_set()
+
+    async def stopped(self, in_a_hurry: bool = False) -> Stop:
+        await (self._hurried if in_a_hurry else self._stopped).wait()
         assert self.stop_asked
         return self.stop_asked
 

@@ -17,6 +17,7 @@ from urllib.parse import urlsplit
 from pydantic import (
     Field,
     NonNegativeFloat,
+    NonNegativeInt,
     PositiveFloat,
     PositiveInt,
     field_validator,
@@ -90,6 +91,7 @@ class Profile(Checked):
     price_per_hour: PositiveFloat | None = None
     tool_calls: Literal["native", "json"] | None = None
     stream: bool = False
+    images: bool | None = None
 
     @property
     def local(self) -> bool:
@@ -170,6 +172,7 @@ class TeamSpec(Checked):
 # %% ../nbs/01_core/13_settings.ipynb #cb735a51
 class Options(Checked):
     max_cost: PositiveFloat | None = None
+    target: float | None = None
     harness: str = "llm"
     sandbox: str = "auto"
     out: Path | None = None
@@ -180,10 +183,17 @@ class Options(Checked):
     groups: PositiveInt | None = None
     index_titles: PositiveInt | None = None
     index_from: PositiveInt = 1
+    notices: bool = False
+    remeasure: NonNegativeInt = 10
     prompts: dict[str, str] = Field(default_factory=dict)
     stop_seconds: NonNegativeFloat = 20.0
     ray_address: str | None = None
     checkpoint_seconds: Annotated[float, Field(ge=0.1)] = 30.0
+
+    @property
+    def share(self) -> float | None:
+        """Each agent's part of `max_cost`, where its own calls decide what it spends."""
+        return None
 
     @field_validator("ray_address")
     @classmethod
@@ -200,6 +210,7 @@ class Options(Checked):
 MAY_CHANGE = {
     *Limits.model_fields,
     "max_cost",
+    "target",
     "max_tokens",
     "stop_seconds",
     "api_base",
@@ -235,6 +246,11 @@ class Settings(Options):
     @property
     def agents(self) -> int:
         return sum(arm.teams * arm.team_size for arm in self.arms)
+
+    @property
+    def share(self) -> float | None:
+        by_the_token = self.profile and not (self.profile.price_per_hour or self.profile.local)
+        return self.max_cost / self.agents if self.max_cost and by_the_token else None
 
     def protocol(self, name: str) -> Protocol:
         own = (protocol for protocol in self.own_protocols if protocol.name == name)

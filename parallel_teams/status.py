@@ -29,7 +29,7 @@ class Status(StrEnum):
 
 
 class StopReason(StrEnum):
-    """Why an agent stopped. A whole run stops as `MAX_COST`, `STOPPED` or `FAILED`."""
+    """Why an agent stopped. A whole run stops for one of the last four."""
 
     MINUTES = auto()
     MAX_STEPS = auto()
@@ -37,6 +37,8 @@ class StopReason(StrEnum):
     DISMISSED = auto()  # by its protocol
     RETIRED = auto()  # its replies kept doing nothing
     REFUSED = auto()  # the provider turned its request down
+    BEST_POSSIBLE = auto()  # its team has a score that cannot be beaten
+    TARGET = auto()
     MAX_COST = auto()
     STOPPED = auto()
     FAILED = auto()
@@ -76,7 +78,7 @@ def team_ending(
         reasons.add(run.reason)
     if run and run.reason == StopReason.FAILED and reasons & {run.reason, StopReason.REFUSED}:
         return Ending(Status.FAILED, run.cause)
-    if cut_short := reasons & {StopReason.STOPPED, StopReason.MAX_COST}:
+    if cut_short := reasons & {StopReason.STOPPED, StopReason.MAX_COST, StopReason.TARGET}:
         return Ending(Status.STOPPED, min(cut_short))
     if unanswered > 0.25 and StopReason.MINUTES in reasons:
         why = (
@@ -97,6 +99,8 @@ def run_ending(teams: Collection[Ending], stop: Stop | None) -> Ending:
     statuses = {team.status for team in teams}
     if statuses == {Status.FINISHED}:
         return Ending(Status.FINISHED)
+    if stop and stop.reason == StopReason.TARGET:
+        return Ending(Status.FINISHED, stop.reason)
     if stop and stop.reason == StopReason.FAILED:
         return Ending(Status.FAILED, stop.cause)
     if statuses - {Status.FINISHED, Status.FAILED}:

@@ -29,7 +29,7 @@ from parallel_teams.models.connect import connect
 from parallel_teams.models.tool_formats import NativeCalls
 from parallel_teams.resources import Resources
 from parallel_teams.settings import Profile
-from parallel_teams.team.agent import bash
+from parallel_teams.team.toolbox import bash
 
 __all__ = ["PROVIDERS", "Failure", "Prices", "Provider", "Reply", "Thinking", "ask", "with_model"]
 

@@ -23,13 +23,14 @@ from filelock import FileLock, Timeout
 from .file_sync import Chunk, FolderSender, receive
 from .rpc import RemoteResources, RpcChannel, socket_channel
 from .task_bundle import TaskBundle, folder_digest, rerooted
-from ..files import remove_tree
+from ..files import Files, remove_tree
 from ..hardware import ALL_GPUS, visible_gpus
 from ..plugins import PACKAGE_FOLDER
 from ..runs.backend import check_machine, open_context, play_team, run_event_loop
 from ..store.database import Store
 from ..store.rows import Row
 from ..team.run import init_workspaces
+from ..verdicts import Starter
 
 # %% ../../nbs/11_cluster/04_host.ipynb #98f9b466
 class ReplicatedStore(Store):
@@ -61,7 +62,7 @@ class ReplicatedStore(Store):
 class HostService:
     def __init__(self, rpc: RpcChannel, scratch: Path, cleanup: AsyncExitStack) -> None:
         self._rpc, self._scratch, self._cleanup = rpc, scratch, cleanup
-        rpc.register(self.ping, self.upload, self.link_shared, self.prepare, self.play)
+        rpc.register(self.ping, self.upload, self.link_shared, self.prepare, self.play, self.draw)
 
     async def ping(self) -> None:
         """Any response shows that the event loop is not stuck."""
@@ -77,14 +78,20 @@ class HostService:
             link.symlink_to(folder)
         return same
 
-    async def prepare(self, bundle: TaskBundle, verifiers: int, hidden: list[Path]) -> None:
-        """Check this machine and open the context."""
+    async def prepare(
+        self, bundle: TaskBundle, verifiers: int, hidden: list[Path]
+    ) -> Starter | None:
+        """Check this machine, open the context, and say what the starter scores here."""
         task, settings = bundle.unpack(self._scratch / "task")
         self._settings, self._specs = settings, settings.teams
         check_machine(task, settings, visible_gpus(ALL_GPUS)[: task.gpus] if task.gpus else ())
         resources = RemoteResources(self._rpc, verifiers)
         context = open_context(task, settings, resources, [self._scratch, *hidden])
         self._context = await self._cleanup.enter_async_context(context)
+        return self._context.starter
+
+    async def draw(self, files: Files) -> float | None:
+        return await self._context.verifier.draw(files)
 
     async def play(self, team: int, gpu_names: str) -> None:
         """Play a team on from what has been uploaded to its folder."""

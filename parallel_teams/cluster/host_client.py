@@ -23,10 +23,11 @@ from .file_sync import Chunk, FolderSender, receive
 from .rpc import ConnectionLost, RemoteError, ResourceServer, RpcChannel
 from .task_bundle import TaskBundle
 from ..errors import SetupError, describe_error
-from ..files import remove_tree
+from ..files import Files, remove_tree
 from ..processes import race
 from ..resources import Resources
 from ..runs.folder import RunFolder
+from ..runs.starter import save_starter
 from ..status import StopReason
 from ..store.database import Store
 from ..store.rows import Row
@@ -144,7 +145,9 @@ class HostClient:
             for path, digest in bundle.data.items():
                 if not await self._rpc.request("link_shared", path, bundle.run, digest):
                     await self._upload(bundle.sender(path, "task"))
-            await self._rpc.request("prepare", bundle, verifiers, hidden)
+            save_starter(
+                self._folder, await self._rpc.request("prepare", bundle, verifiers, hidden)
+            )
         except (SetupError, RemoteError) as error:
             raise SetupError(f"On {self.name}: {error}") from None
         except ConnectionLost:
@@ -170,6 +173,10 @@ class HostClient:
             self._resources.stop(StopReason.FAILED, f"On {self.name}: {error}")
         finally:
             self._stores.pop(team, None)
+
+    async def draw(self, files: Files) -> float | None:
+        score: float | None = await self._rpc.request("draw", files)
+        return score
 
     def append_rows(self, team: int, rows: list[Row]) -> None:
         if store := self._stores.get(team):

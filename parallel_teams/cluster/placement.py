@@ -17,9 +17,10 @@ from contextlib import AsyncExitStack, aclosing, asynccontextmanager, closing, s
 from . import resource_requests as requests
 from .host_client import HostClient
 from .ray_api import Node, Reservation, connected, live_nodes, reserve
-from .rpc import ConnectionLost
+from .rpc import ConnectionLost, RemoteError
 from .task_bundle import pack
 from ..errors import SetupError, describe_error
+from ..files import Files
 from ..resources import Resources
 from ..runs.backend import Backend
 from ..runs.folder import RunFolder
@@ -108,6 +109,7 @@ class Scheduler:
     def __init__(self, pool: HostPool) -> None:
         self._pool, self._specs = pool, pool.settings.teams
         self._queue, self._waiting = asyncio.Lock(), 0
+        self._judge: HostClient | None = None
 
     async def _place(self, size: int, held: AsyncExitStack) -> Placement | None:
         pool, resources, last_usable = self._pool, self._pool.resources, time.monotonic()
@@ -137,6 +139,19 @@ class Scheduler:
                 if not found or await self._play_on(team, *found):
                     return
 
+    async def draw(self, files: Files) -> float | None:
+        """Timings from two machines cannot be compared, so the whole final round is on one."""
+        while not (self._judge or self._pool.ready):
+            await self._pool.grow(min(spec.size for spec in self._specs), 1)
+            await asyncio.sleep(1)
+        self._judge = self._judge or next(iter(self._pool.ready.values()))
+        try:
+            return await self._judge.draw(files)
+        except (ConnectionLost, RemoteError):
+            cause = f"{self._judge.name} was lost during the final round. Resume the run."
+            self._pool.resources.stop(StopReason.FAILED, cause)
+            return await asyncio.Future()  # the round is about to be cancelled
+
     async def _play_on(self, team: int, host: HostClient, reservation: Reservation) -> bool:
         """False if the node was lost before the team had ended."""
         print(f"Team {team} is on {host.name}.", file=sys.stderr)
@@ -165,4 +180,5 @@ async def open_cluster(
             raise SetupError(pool.refusals[0])
         if not pool.ready:
             print("The cluster has no room free. Teams will start when it has.", file=sys.stderr)
-        yield Scheduler(pool).play
+        scheduler = Scheduler(pool)
+        yield Backend(scheduler.play, scheduler.draw)

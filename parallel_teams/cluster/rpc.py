@@ -213,8 +213,9 @@ class ResourceServer:
     async def serve(self) -> None:
         """Pass the run's stop on to the node. When cancelled, end all of the node's leases."""
         try:
-            stop = await self._resources.stopped()
-            self._rpc.notify("stop", stop.reason, stop.cause)
+            for in_a_hurry in (False, True):
+                stop = await self._resources.stopped(in_a_hurry)
+                self._rpc.notify("stop", stop.reason, stop.cause)
             await asyncio.Future()
         finally:
             for holder in self._holders.values():

@@ -12,7 +12,7 @@ import logging
 from collections.abc import Iterable
 from typing import Self
 
-from ..models.client import TEMPLATE_TOKENS, Model, size_of
+from ..models.client import IMAGE_TOKENS, TEMPLATE_TOKENS, Model, measure, size_of
 from ..models.faults import Fault, ModelError
 from ..models.request import has_signed_thinking
 from ..output import cut_middle
@@ -29,7 +29,11 @@ class History:
         self.system, self.opening, self.note, self.filtered = system, opening, "", 0
         self.steps: dict[int, list[Message]] = {}
         self._overhead = fields_size + TEMPLATE_TOKENS
-        self._counted, self._uncounted = 0, self._overhead + size_of(self.messages)
+        self._recount()
+
+    def _recount(self) -> None:
+        size, self._images = measure(self.messages)
+        self._counted, self._uncounted = 0, self._overhead + size
 
     @property
     def messages(self) -> list[Message]:
@@ -39,25 +43,26 @@ class History:
     @property
     def ceiling(self) -> int:
         """No more input tokens than this."""
-        return self._counted + self._uncounted
+        return self._counted + self._uncounted + self._images * IMAGE_TOKENS
 
     @property
     def estimate(self) -> int:
-        return self._counted + self._uncounted // 3
+        return self._counted + self._uncounted // 3 + self._images * 1500
 
     def add(self, step: int, messages: list[Message], input_tokens: int | None = None) -> None:
         """Append to a step. `input_tokens` is the size of the request before these messages."""
         if input_tokens:
-            self._counted, self._uncounted = input_tokens, 0
+            self._counted, self._uncounted, self._images = input_tokens, 0, 0
         text = json.dumps(messages, ensure_ascii=False).encode(errors="replace")
         self.steps.setdefault(step, []).extend(json.loads(text))
-        self._uncounted += len(text)
+        size, images = measure(messages)
+        self._uncounted, self._images = self._uncounted + size, self._images + images
 
     def replace(self, keep_from: int, note: str) -> None:
         """Put `note` in place of the earlier note and of the steps before `keep_from`."""
         self.steps = {step: held for step, held in self.steps.items() if step >= keep_from}
         self.note = note
-        self._counted, self._uncounted = 0, self._overhead + size_of(self.messages)
+        self._recount()
 
     @classmethod
     def recorded(cls, store: Store, agent: int, fields_size: int) -> Self | None:
@@ -82,7 +87,9 @@ def as_text(messages: Iterable[Message], limit: int) -> str:
     for message in messages:
         mark = ">" if message["role"] == "assistant" else "<"
         calls = (call["function"] for call in message.get("tool_calls") or ())
-        parts = [message.get("content"), *(f"{c['name']} {c['arguments']}" for c in calls)]
+        content = message.get("content")  # a list is a caption and an image
+        content = content[0].get("text") if isinstance(content, list) else content
+        parts = [content, *(f"{c['name']} {c['arguments']}" for c in calls)]
         lines += [f"{mark} {part}" for part in parts if part]
     each = limit
     while each > 100 and sum(min(len(line), each) for line in lines) > limit:

@@ -23,8 +23,10 @@ from ..settings import Settings
 from ..status import StopReason
 from ..store import queries
 from ..task import Task
-from ..team.agent import Agent, Message, Usage, bash, submit, toolbox
+from ..team.agent import Agent, Message, Usage
+from ..team.file_tools import Image
 from ..team.prompts import Prompts, catalogue, check_replacements
+from ..team.toolbox import BUILT_IN, toolbox
 
 # %% ../../nbs/06_agent_loop/11_conversation.ipynb #352ab7af
 MAX_FAILURES = 10
@@ -42,6 +44,7 @@ class Conversation:
         self.compaction = Usage()  # a summary is not a step, so the next step pays for it
         self._failures = self._missing = self._calls = self._results = 0
         self._cut_off = self._empty = False
+        self._images: list[Image] = []
 
     def record_reply(self, reply: Reply) -> list[ToolCall]:
         """Record a reply as the current step, and return its calls."""
@@ -62,6 +65,7 @@ class Conversation:
         self._results += 1
         if not isinstance(result, Rejection):
             self._failures = 0
+        self._images += [result] if isinstance(result, Image) else []
         if self._window:  # a step's results take about a third of it, at three bytes to a token
             result = cut_middle(result, max(100, self._window // self._calls))
         if self._max_result:
@@ -69,7 +73,15 @@ class Conversation:
         if self._results == self._calls:
             result += self._footer()
         _tell(self.agent, self.history, self.tool_format.answer(call, result))
+        while self._images and self._results == self._calls:
+            self._show(self._images.pop(0))
         return result
+
+    def _show(self, image: Image) -> None:
+        """Not every provider takes an image as a tool's result, so it comes after those."""
+        caption = {"type": "text", "text": self.agent.team.prompts.say("image", path=image.path)}
+        picture = {"type": "image_url", "image_url": {"url": image.url}}
+        _tell(self.agent, self.history, {"role": "user", "content": [caption, picture]})
 
     async def end_step(self) -> None:
         enough = min(self.agent.step, MAX_FAILURES) if self.agent.why_stop() else MAX_FAILURES
@@ -83,7 +95,7 @@ class Conversation:
     def _footer(self) -> str:
         prompts = self.agent.team.prompts
         cut_off = f"\n{prompts.say('cut_off')}" if self._cut_off else ""
-        return cut_off + prompts.remaining(self.agent.remaining())
+        return cut_off + self.agent.footer()
 
 # %% ../../nbs/06_agent_loop/11_conversation.ipynb #00685dd9
 def _go_on(agent: Agent) -> str:
@@ -104,13 +116,16 @@ def _begin(agent: Agent, tool_format: ToolFormat) -> History:
             _close_step(agent, tool_format, history)
         return history
     prompts, role = team.prompts, agent.role
-    nudge = prompts.nudge(role, team.size, "play" if team.task.interactive else "begin")
+    begin = "begin.repo" if team.task.origin else "begin"
+    nudge = prompts.nudge(role, team.size, "play" if team.task.interactive else begin)
     identity = prompts.say("identity", number=agent.number, nudge=nudge)
-    system = {
-        "role": "system",
-        "content": prompts.system(team.task, role, team.size, tool_format.guide),
-    }
-    opening = {"role": "user", "content": identity + prompts.remaining(agent.remaining())}
+    identity += f" {prompts.say('share', dollars=f'{team.share:.2f}')}" if team.share else ""
+    starter = team.scoreboard.goals.starter
+    rules = prompts.system(
+        team.task, role, team.size, tool_format.guide, starter.score if starter else None
+    )
+    system = {"role": "system", "content": rules}
+    opening = {"role": "user", "content": identity + agent.footer()}
     agent.record([system, opening])
     return History(system, opening, fields_size)
 
@@ -150,7 +165,7 @@ async def run_agent(agent: Agent, work: Awaitable[None], resources: Resources) -
 def replaceable_prompts(settings: Settings, task: Task | None = None) -> dict[str, str]:
     """Every prompt that this run's user can replace, by name."""
     protocols = [*map(settings.protocol, plugins.names("protocol")), *settings.own_protocols]
-    return catalogue(protocols, (submit, bash, *map(tool, task.tools if task else ())))
+    return catalogue(protocols, (*BUILT_IN, *map(tool, task.tools if task else ())))
 
 
 def check_model(task: Task, settings: Settings) -> None:

@@ -75,7 +75,7 @@ async def serve(task: Task, settings: Settings, resources: Resources) -> AsyncIt
                     # The trial call of a resume may have found another way than the first did.
                     began_so = format_for(tools, "json").guide in json.loads(row.message)["content"]
                     kind = "json" if began_so else "native"
-                tool_format = format_for(tools, kind)
+                tool_format, agent.sees_images = format_for(tools, kind), model.sees_images
                 loop = agent_loop(agent, model, tool_format)
                 group.create_task(run_agent(agent, loop, resources))
 

@@ -85,7 +85,7 @@ def _download(name: str, converted: Path) -> Path:
     small = [
         fetch(f, False)
         for f in files
-        if f in ("config.json", "tokenizer.json", "tokenizer_config.json")
+        if f in ("config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
     ]
     folder = small[0].parent if small else converted
     check_convertible(folder, repo)

@@ -49,6 +49,17 @@ def _shown(network: bool) -> list[Path]:
     ]
     return [path for path in dict.fromkeys(paths) if path.exists()]
 
+# %% ../../nbs/03_sandboxes/04_bubblewrap.ipynb #1a6d7df4
+def _parts_of(environment: Path) -> list[Path]:
+    hops = [environment / "bin/python"]
+    while hops[-1].is_symlink():
+        hops.append(Path(os.path.normpath(hops[-1].parent / hops[-1].readlink())))
+    paths = [environment / "pyvenv.cfg"]
+    for root in (hop.parent.parent for hop in (*hops, hops[0].resolve())):
+        whole = root == environment or any(root.glob("lib*/python*/os.py"))
+        paths += [root / name for name in ("bin", *("lib", "lib64", "include") * whole)]
+    return [path for path in paths if path.exists() and path.parts[1] not in _SYSTEM]
+
 # %% ../../nbs/03_sandboxes/04_bubblewrap.ipynb #cfbff96c
 def _private() -> list[Path]:
     installed = [
@@ -66,7 +77,9 @@ _NO_SANDBOX = 'To run agents with no isolation at all, pass sandbox="none".'
 
 class Bubblewrap(Sandbox):
     name = "bubblewrap"
-    honours = frozenset({"network", "cpus", "memory_mb", "disk_mb", "processes", "gpus"})
+    honours = frozenset(
+        {"network", "cpus", "memory_mb", "disk_mb", "processes", "gpus", "environment"}
+    )
     _turns = itertools.count()
 
     def check(self) -> None:
@@ -101,7 +114,8 @@ class Bubblewrap(Sandbox):
         return list(self._read_only())
 
     def _read_only(self) -> Iterator[str]:
-        mounts = {path: path for path in [*self._system, self.python]}
+        python = _parts_of(self.python) if self.task.environment else [self.python]
+        mounts = {path: path for path in [*self._system, *python]}
         mounts |= {WORKSPACE / name: source for name, source in self.mounts.items()}
         for target, source in mounts.items():
             yield from ("--ro-bind-try", str(source), str(target))
@@ -115,7 +129,11 @@ class Bubblewrap(Sandbox):
     @cached_property
     def _secrets(self) -> list[Path]:
         packages = sysconfig.get_path("purelib", "venv", {"base": str(self.python)})
-        return [*_private(), Path(packages, "parallel_teams")]
+        # The task's environment may be the launcher's. All of it is shown then, except for us.
+        own = {Path(packages), *self.python.glob("lib*/python*/*-packages")}
+        shown = {folder.resolve() for folder in own}
+        others = (path for path in _private() if path.resolve() not in shown)
+        return [*others, *(folder / "parallel_teams" for folder in own)]
 
     def _limiters(self) -> Iterator[str]:
         quota = Quota.of(self.needs)
@@ -151,7 +169,7 @@ class Bubblewrap(Sandbox):
             options += ["--ro-bind", "/sys", "/sys"]
             for device in map(str, Path("/dev").glob("nvidia*")):
                 options += ["--dev-bind", device, device]
-        variables = self.variables(home="/tmp")
+        variables = self.variables(home="/tmp", workspace=str(WORKSPACE))
         if control:
             options += ["--as-pid-1", "--ro-bind", str(control), "/run/shell"]
             variables["CONTROL"] = "/run/shell"

@@ -195,7 +195,8 @@ class Container(Sandbox):
             yield from [f"--user={os.getuid()}:{os.getgid()}"] * self._root_is_real
             yield from ("--read-only", "--cap-drop=ALL", "--tmpfs=/tmp:rw,exec,mode=1777")
             yield from ("--env=HOME=/tmp", "--env=LANG=C.UTF-8")
-        yield from (f"--env={name}={value}" for name, value in self.task.variables.items())
+        variables = self.task.variables_at(self.task.workdir or "/workspace")
+        yield from (f"--env={name}={value}" for name, value in variables.items())
 
     def _mounts(self, workspace: Path, inside: PurePosixPath) -> Iterator[str]:
         yield _mount(workspace.absolute(), inside, "rw")

@@ -18,7 +18,7 @@ from ._base import Sandbox
 # %% ../../nbs/03_sandboxes/06_none.ipynb #398205e3
 class Unconfined(Sandbox):
     name = "none"
-    honours = frozenset({"network", "gpus"})
+    honours = frozenset({"network", "gpus", "environment"})
 
     def check(self) -> None:
         super().check()
@@ -34,7 +34,7 @@ class Unconfined(Sandbox):
         for name, source in self.mounts.items():
             with suppress(FileExistsError):
                 (workspace / name).symlink_to(source)
-        variables = self.variables(home=str(workspace))
+        variables = self.variables(home=str(workspace), workspace=str(workspace))
         if control:
             variables["CONTROL"] = str(control)
         return subprocess.Popen(

@@ -10,7 +10,7 @@ import json
 import sqlite3
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -21,6 +21,7 @@ from parallel_teams.store.rows import (
     BlobRow,
     EntryRow,
     EventRow,
+    RemeasuredRow,
     Row,
     SubmissionRow,
     check_format,
@@ -58,6 +59,7 @@ _INSERTS = {kind: _insert(kind) for kind in Row.__subclasses__()}
 # %% ../../nbs/02_store/02_store.ipynb #29626ca2
 R = TypeVar("R", bound=Row)
 SUBMITTED = "submitted"  # the status of an event that stands for a submission on its way
+_SINCE = {EntryRow: 2, RemeasuredRow: 3}  # the format that added a table
 _DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_CANTOPEN)
 
 
@@ -97,10 +99,11 @@ class Store:
         if not version or (path.stat().st_size % page and not Path(f"{path}-wal").exists()):
             raise DamagedStore(path, "it is cut short")
         check_format(version, path)
-        if version == 1:
-            upgrade = f"BEGIN; CREATE {_table(EntryRow)} PRAGMA user_version = {FORMAT}; COMMIT;"
-            borrow = f"PRAGMA temp_store = MEMORY; CREATE TEMP {_table(EntryRow)}"
-            self._db.executescript(upgrade if writable else borrow)
+        if version < FORMAT:
+            new = (_table(kind) for kind, since in _SINCE.items() if since > version)
+            script = "".join(f"CREATE {'' if writable else 'TEMP'} {table}" for table in new)
+            upgrade = f"BEGIN; {script} PRAGMA user_version = {FORMAT}; COMMIT;"
+            self._db.executescript(upgrade if writable else f"PRAGMA temp_store = MEMORY; {script}")
         if writable:
             self._db.executescript(
                 "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA cache_size = -256;"
@@ -183,8 +186,19 @@ class Store:
     def submission(self, id: int) -> SubmissionRow | None:
         return next(iter(self.select(SubmissionRow, "WHERE id = ?", id)), None)
 
+    def remeasured(self) -> RemeasuredRow | None:
+        """The fresh measurement of the team's best, unless there have been submissions since."""
+        clauses = "WHERE latest = (SELECT max(id) FROM submissions) ORDER BY rowid DESC LIMIT 1"
+        return next(iter(self.select(RemeasuredRow, clauses)), None)
+
     def best(self, direction: Direction, agent: int | None = None) -> SubmissionRow | None:
-        """The team's or one agent's best valid submission, and the earliest among equals."""
+        """The team's or one agent's best valid submission, and the earliest among equals.
+
+        A team's fresh measurement decides which that is, and gives its score.
+        """
+        if agent is None and (fresh := self.remeasured()):
+            row = self.submission(fresh.submission or 0)
+            return row and replace(row, score=fresh.score)
         order = "DESC" if direction == "max" else "ASC"
         query = f"""SELECT id FROM scored WHERE agent = coalesce(?, agent)
             ORDER BY score {order}, id LIMIT 1"""

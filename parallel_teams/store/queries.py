@@ -4,13 +4,15 @@
 
 # %% auto #0
 __all__ = ['last_id', 'posts', 'post_titles', 'posts_seen', 'journal', 'messages', 'message_count', 'last_compaction',
-           'messages_from', 'input_tokens', 'Used', 'used', 'ever_stopped', 'scored_ids', 'holdout', 'records_of_step']
+           'messages_from', 'input_tokens', 'Used', 'used', 'ever_stopped', 'scored_ids', 'first_scored', 'finalists',
+           'holdout', 'records_of_step']
 
 # %% ../../nbs/02_store/03_queries.ipynb #678b39e7
 from typing import NamedTuple
 
 from .database import Store
 from .rows import EntryRow, HoldoutRow, MessageRow, PostRow, SubmissionRow
+from ..verdicts import Direction
 
 # %% ../../nbs/02_store/03_queries.ipynb #9747c109
 def last_id(store: Store, kind: type[PostRow | EntryRow | SubmissionRow]) -> int:
@@ -65,12 +67,14 @@ def input_tokens(store: Store, agent: int, after: int) -> dict[int, int | None]:
 class Used(NamedTuple):
     steps: int = 0
     tokens: int = 0
+    cost: float = 0.0
 
 
 def used(store: Store) -> dict[int, Used]:
     """What each agent that has made a step has used of its limits."""
-    query = "SELECT agent, max(step), total(input_tokens + output_tokens) FROM steps GROUP BY agent"
-    return {agent: Used(steps, int(tokens)) for agent, steps, tokens in store.rows(query)}
+    query = """SELECT agent, max(step), total(input_tokens + output_tokens), total(cost)
+        FROM steps GROUP BY agent"""
+    return {agent: Used(steps, int(n), cost) for agent, steps, n, cost in store.rows(query)}
 
 
 def ever_stopped(store: Store) -> list[int]:
@@ -81,6 +85,20 @@ def ever_stopped(store: Store) -> list[int]:
 
 def scored_ids(store: Store, agent: int) -> list[int]:
     return [id for (id,) in store.rows("SELECT id FROM scored WHERE agent = ?", [agent])]
+
+
+def first_scored(store: Store) -> dict[str, int]:
+    """The id of the first valid submission of each set of files, by their index."""
+    return dict(
+        store.rows("SELECT files, min(id) FROM submissions WHERE score IS NOT NULL GROUP BY files")
+    )
+
+
+def finalists(store: Store, direction: Direction, count: int) -> list[SubmissionRow]:
+    """The best valid submissions that differ in their files, the best first."""
+    clauses = f"""WHERE id IN (SELECT min(id) FROM scored GROUP BY files)
+        ORDER BY score {"DESC" if direction == "max" else "ASC"}, id LIMIT ?"""
+    return store.select(SubmissionRow, clauses, count)
 
 
 def holdout(store: Store, submission: int) -> HoldoutRow | None:

@@ -4,7 +4,8 @@
 
 # %% auto #0
 __all__ = ['FORMAT', 'Row', 'EventRow', 'ExitRow', 'StepRow', 'MessageRow', 'ChargeRow', 'SubmissionRow', 'SupersededRow',
-           'HoldoutRow', 'PostRow', 'ReadRow', 'EntryRow', 'BlobRow', 'pack_files', 'column_types', 'check_format']
+           'HoldoutRow', 'RemeasuredRow', 'PostRow', 'ReadRow', 'EntryRow', 'BlobRow', 'pack_files', 'column_types',
+           'check_format']
 
 # %% ../../nbs/02_store/01_rows.ipynb #3e1d6b69
 import hashlib
@@ -127,6 +128,20 @@ class HoldoutRow(Row):
     score: float | None
     feedback: str
     metrics: str
+
+
+@dataclass(frozen=True)
+class RemeasuredRow(Row):
+    """A timed task's best submission by fresh measurements, as of the submission `latest`.
+
+    `measurement` is a `Measurement` as JSON. All is null if no finalist scored when run again.
+    """
+
+    table = "remeasured"
+    latest: int
+    submission: int | None
+    score: float | None
+    measurement: str | None
 
 
 @dataclass(frozen=True)

@@ -84,6 +84,7 @@ def describe_code(function: Callable[..., Any], reader: CodeReader, as_tool: boo
 _COUNTED_APART: dict[str, Any] = {
     **dict.fromkeys(["verify", "move", "tools", "data", "workspace", "folder", "dockerfile"], True),
     "verifier": {"dockerfile"},
+    "best_possible": True,  # it changes no score
 }
 
 

@@ -57,9 +57,14 @@ def load_task(task: TaskLike, **options: Any) -> Task:
         raise SetupError(
             f"{problem} A task can also be a folder, but {path.absolute()} is not there."
         )
-    for name in sorted(plugins.names("adapter"), key=lambda name: name != "folder"):
+    for name in sorted(plugins.names("adapter"), key=lambda n: (n != "repo", n != "folder")):
         if (adapter := plugins.find("adapter", name)).recognises(path):
             return _call(adapter.load, path.name, options, path.resolve())
+    if (path / ".git").exists():
+        raise SetupError(
+            f"{path} is a repository, and does not say how to score a change. Use "
+            "pt.Task.from_repo, or on the command line add --instruction with --test or --score."
+        )
     raise SetupError(
         f"{path} is not a task. Give a folder that holds instruction.md and verify.py, or a task "
         f"in one of these formats: {', '.join(plugins.names('adapter'))}."

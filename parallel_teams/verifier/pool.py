@@ -117,7 +117,8 @@ class VerifierPool:
         self, sandbox: Sandbox, resources: Resources, cores: Sequence[Sequence[int]] = ()
     ) -> None:
         self._free_cores = list(cores)
-        self.task, self._recipe, self._resources = sandbox.task, pickled(sandbox), resources
+        self.task, self._recipe, self.resources = sandbox.task, pickled(sandbox), resources
+        self.timeout = self.task.timeout
         self._idle: list[Worker] = []
         self._copies = Path(tempfile.mkdtemp(prefix="verifier-modules-"))
         self._since = self._copies.stat().st_ctime_ns  # by the clock that dates files
@@ -126,12 +127,12 @@ class VerifierPool:
         self, files: Files, *, holdout: bool = False, timeout: float | None = None
     ) -> tuple[Verdict, float]:
         """The verdict, and the seconds spent waiting for a worker."""
-        async with self._resources.slot("verifier") as waited:
+        async with self.resources.slot("verifier") as waited:
             job, tries = pickle.dumps((files, holdout)), itertools.count()
             worker = self._idle.pop() if self._idle else await self._new_worker()
             while True:
                 try:
-                    verdict = await worker.ask(job, timeout or self.task.timeout)
+                    verdict = await worker.ask(job, timeout or self.timeout)
                 finally:
                     if worker.healthy:
                         self._idle.append(worker)
@@ -141,8 +142,12 @@ class VerifierPool:
                     return verdict, waited
                 worker = await self._new_worker()  # the idle ones may have had the same signal
 
+    async def draw(self, files: Files) -> float | None:
+        """Only the score."""
+        return (await self.score(files))[0].score
+
     def _try_again(self, worker: Worker, earlier_tries: int) -> bool:
-        return worker.killed and (not earlier_tries or self._resources.stop_asked is not None)
+        return worker.killed and (not earlier_tries or self.resources.stop_asked is not None)
 
     async def warm_up(self) -> None:
         """Start a worker now, or raise a `SetupError` if the verifier does not load."""
@@ -150,7 +155,7 @@ class VerifierPool:
 
     async def _new_worker(self, earlier_tries: int = 0) -> Worker:
         cores = self._free_cores.pop() if self._free_cores else ()
-        threads = len(cores) or max(1, len(usable_cores()) // self._resources.verifiers)
+        threads = len(cores) or max(1, len(usable_cores()) // self.resources.verifiers)
         worker = Worker(cores, threads, (self._copies, self._since))
         try:
             if (loaded := await worker.load(self._recipe)).status == "valid":

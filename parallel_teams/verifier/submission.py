@@ -114,6 +114,7 @@ class Submission:
             # A whole folder from the same image has all that it needs, and may have deleted some.
             if "." not in sandbox.task.submit or sandbox.source is not sandbox.task:
                 sandbox.seed(self._scratch)
+            sandbox.task.init_scratch(self._scratch)
             self._write(freeze(self.path, ["."]))
         for name, content in files.items():
             if isinstance(content, Path):

@@ -20,8 +20,8 @@ import parallel_teams as pt
 from parallel_teams import compat, plugins
 from parallel_teams.harnesses._conversation import replaceable_prompts
 from parallel_teams.settings import Settings
-from parallel_teams.team.agent import toolbox
 from parallel_teams.team.prompts import Prompts
+from parallel_teams.team.toolbox import toolbox
 
 SAMPLES = ROOT / "tests/data/released"
 RELEASED = json.loads((SAMPLES / "interface.json").read_text())
