@@ -1,32 +1,39 @@
 PYTHON ?= python3
 BIN := .venv/bin
 MODEL ?= tiny
-STEPS ?= 3
+STEPS ?= 2
 
 .PHONY: setup bubblewrap demo lab export lint drift notebooks test test-docs test-browser test-chaos test-tasks \
     test-container test-formats test-ray test-codex test-downloads study
 
 setup: .venv/installed bubblewrap
 
-.venv/installed: pyproject.toml
+.venv/pyvenv.cfg:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
 	    { echo "Python 3.11 or later is needed. Name one, as in: make PYTHON=python3.12"; exit 1; }
-	@echo "Installing parallel_teams, its development tools and llama.cpp into .venv"
 	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml | .venv/pyvenv.cfg
+	@echo "Installing parallel_teams, its development tools and llama.cpp into .venv"
 	$(BIN)/pip install --quiet --no-compile --editable '.[dev,local,tasks,ray,codex]'
 	@# pip would compile on one core. A few packages ship files that are not meant to compile.
 	@$(BIN)/python -W ignore -m compileall -qq -j0 -x '/tests?/' .venv/lib || true
+	@touch $@ .venv/demo-installed
+
+.venv/demo-installed: pyproject.toml | .venv/pyvenv.cfg
+	@echo "Installing what the demo needs into .venv"
+	@$(BIN)/python scripts/demo-requirements.py > .venv/demo-requirements.txt
+	$(BIN)/pip install --quiet --no-compile --requirement .venv/demo-requirements.txt
+	$(BIN)/pip install --quiet --no-deps --editable .
 	@touch $@
 
 bubblewrap:
 	@scripts/install-program bwrap bubblewrap "the agents' sandbox"
 
-demo: setup
-	@mkdir -p runs
-	@$(BIN)/papermill nbs/experiments/run.ipynb runs/demo.ipynb --no-progress-bar --log-level ERROR \
-	    --stdout-file - --stderr-file - \
-	    -r model "$$MODEL" -p teams 2 -p team_size 3 -p max_steps "$$STEPS"
-	@echo "The table of teams and the chart are in runs/demo.ipynb"
+demo: .venv/demo-installed bubblewrap
+	@$(BIN)/python -c 'from parallel_teams.starter import make_demo; make_demo("runs/demo")'
+	@$(BIN)/parallel-teams run runs/demo --model "$$MODEL" --teams 2 --team-size 2 \
+	    --max-steps "$$STEPS" --prompts "$$(cat runs/demo/prompts.json)"
 demo: export MODEL := $(MODEL)
 demo: export STEPS := $(STEPS)
 

@@ -25,9 +25,9 @@ def _copy(source: Path, target: Path) -> None:
             copy.write_bytes(file.read_bytes())
 
 
-def make_demo(folder: Path) -> Path:
+def make_demo(folder: str | Path) -> Path:
     """The demo's git repository in `folder`, which is made if it is not there."""
-    if not folder.exists():
+    if not (folder := Path(folder)).exists():
         _copy(BUNDLED / "demo", folder)
         if shutil.which("git"):
             init_repository(folder)
