@@ -1,10 +1,10 @@
-"""Print what the demo needs: the dependencies, without those for notebooks, charts and analysis."""
+"""Print what the demo needs: the dependencies, without those for notebooks and the lab."""
 
 import re
 import tomllib
 from pathlib import Path
 
-UNUSED = {"altair", "ipywidgets", "jupyterlab", "nbdev", "papermill", "scipy", "vl-convert-python"}
+UNUSED = {"ipywidgets", "jupyterlab", "nbdev", "papermill", "vl-convert-python"}
 
 project = tomllib.loads((Path(__file__).parent.parent / "pyproject.toml").read_text())["project"]
 for line in project["dependencies"] + project["optional-dependencies"]["local"]:

@@ -9,6 +9,7 @@ __all__ = ['PAGE', 'MAX_RUNS', 'PER_ARM', 'Section', 'write_report']
 import io
 import warnings
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from importlib.metadata import version
@@ -24,7 +25,10 @@ from .curves import selection_curve
 from .pools import TASK, DataNote, Unit, check_budget, gather
 from .teamwork import teamwork
 from ..errors import SetupError
+from ..markup import diff
 from ..runs.charts import Figure, players
+from ..runs.folder import RunFolder
+from ..runs.winner import describe, find_best, patch_to_show
 
 # %% ../../nbs/10_analysis/18_report.ipynb #b2e730da
 PAGE = """<!doctype html>
@@ -47,7 +51,7 @@ td:first-child { white-space: nowrap }
 {% if section.advice %}<div class="advice"><b>{{ section.advice[0] }}</b><ul>
 {% for reason in section.advice[1:] %}<li>{{ reason }}</li>{% endfor %}</ul></div>{% endif %}
 {% if section.text %}<p class="quiet">{{ section.text }}</p>{% endif %}{{ section.svg | safe }}
-{% if section.rows %}<table>{% for row in section.rows %}
+{{ section.patch }}{% if section.rows %}<table>{% for row in section.rows %}
 {% set tag = "th" if loop.first else "td" %}
 <tr>{% for cell in row %}<{{ tag }}>{{ cell }}</{{ tag }}>{% endfor %}</tr>
 {% endfor %}</table>{% endif %}{% endfor %}{% endfor %}
@@ -63,6 +67,7 @@ class Section:
     advice: tuple[str, ...] = ()
     svg: str = ""
     rows: tuple[tuple[str, ...], ...] = ()
+    patch: str = ""
 
 
 def _cell(value: object) -> str:
@@ -155,6 +160,19 @@ def _run_sections(folder: str, teams: list[int]) -> Iterator[Section]:
     yield _section("Do teams have what they need?", lambda: work.checklist)
 
 
+def _winner_sections(frame: pl.DataFrame) -> Iterator[Section]:
+    """For the first runs whose folders are still there."""
+    for folder in (
+        frame["folder"].drop_nulls().unique(maintain_order=True).head(MAX_RUNS)
+        if "folder" in frame
+        else ()
+    ):
+        with suppress(SetupError):
+            if best := find_best(RunFolder(Path(str(folder)))):
+                title, patch = f"The winner of {Path(folder).name}", patch_to_show(best)
+                yield Section(title, describe(best), patch=diff(patch) if patch else "")
+
+
 def _teamwork_sections(frame: pl.DataFrame) -> Iterator[Section]:
     """For the runs that gave the frame the most teams of two or more."""
     if {"folder", "team", "team_size"} <= set(frame.columns):
@@ -194,7 +212,8 @@ def write_report(
     with warnings.catch_warnings(action="ignore", category=DataNote):  # they are in the page
         for teams in frame.partition_by(task) if task else [frame]:
             try:
-                sections = [*_sections(teams, budget, unit, seed), *_teamwork_sections(teams)]
+                advice, *rest = _sections(teams, budget, unit, seed)
+                sections = [advice, *_winner_sections(teams), *rest, *_teamwork_sections(teams)]
             except SetupError as why:
                 sections = [Section("Not available", str(why))]
             chapters.append((teams[task[0]][0] if task else "Scores", _about(teams), sections))

@@ -59,7 +59,6 @@ _INSERTS = {kind: _insert(kind) for kind in Row.__subclasses__()}
 # %% ../../nbs/02_store/02_store.ipynb #29626ca2
 R = TypeVar("R", bound=Row)
 SUBMITTED = "submitted"  # the status of an event that stands for a submission on its way
-_SINCE = {EntryRow: 2, RemeasuredRow: 3}  # the format that added a table
 _DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_CANTOPEN)
 
 
@@ -99,8 +98,8 @@ class Store:
         if not version or (path.stat().st_size % page and not Path(f"{path}-wal").exists()):
             raise DamagedStore(path, "it is cut short")
         check_format(version, path)
-        if version < FORMAT:
-            new = (_table(kind) for kind, since in _SINCE.items() if since > version)
+        there = {name for (name,) in self.rows("SELECT name FROM sqlite_master")}
+        if new := [_table(kind) for kind in (EntryRow, RemeasuredRow) if kind.table not in there]:
             script = "".join(f"CREATE {'' if writable else 'TEMP'} {table}" for table in new)
             upgrade = f"BEGIN; {script} PRAGMA user_version = {FORMAT}; COMMIT;"
             self._db.executescript(upgrade if writable else f"PRAGMA temp_store = MEMORY; {script}")

@@ -23,6 +23,7 @@ from ..runs.charts import progress_chart
 from ..runs.folder import RunFolder
 from ..runs.handle import limits_of, run_warnings, summary, used_of_limits
 from ..runs.launch import restart
+from ..runs.winner import find_best, winner_card
 from ..status import Status, StopReason
 from ..task import SHARED
 from . import parts
@@ -89,13 +90,16 @@ class Monitor:
         self.resume = w.Button(description="Resume")
         self.cap = w.Text(placeholder="a new max $ in all", layout={"width": "150px"})
         self.explore = w.Button(description="Explore this run")
-        self.problem, self.head, self.notes, self.chart = (w.HTML() for _ in range(4))
+        self.problem, self.head, self.notes, self.chart, self.winner = (w.HTML() for _ in range(5))
+        self._shown_best: object = None
         tables = self.board, self.agents = w.HTML(), w.HTML()
         boxes = [w.VBox([each], layout={"height": "270px", "overflow": "auto"}) for each in tables]
         self.tables = w.Tab(boxes, titles=["Leaderboard", "Agents"])
         top = row(column(self.chart, basis="460px"), column(self.tables, basis="420px"))
         bar = row(self.run, self.other, self.stop, self.cap, self.resume, self.explore)
-        self.widget = w.VBox([bar, self.problem, self.head, self.notes, top, self.reader.widget])
+        self.widget = w.VBox(
+            [bar, self.problem, self.head, self.notes, self.winner, top, self.reader.widget]
+        )
 
         render.on_change(self.refresh, self.run, self.reader.team, self.tables)
         render.on_change(self._open_typed, self.other)
@@ -151,3 +155,7 @@ class Monitor:
         warnings = [] if live else [styled("error", text) for text in run_warnings(folder)]
         self.notes.value = "" if live else join([*warnings, _recommendation(teams)])
         self.reader.refresh()
+        top = teams["score"].max() if teams["direction"][0] == "max" else teams["score"].min()
+        if (state := (folder, status, top)) != self._shown_best:  # a redraw would lose the scroll
+            best, self._shown_best = find_best(folder), state
+            self.winner.value = styled("scroll", winner_card(best)) if best else ""

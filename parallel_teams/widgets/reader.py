@@ -69,7 +69,9 @@ def _message(step: int, message: dict[str, Any]) -> Markup:
     if reasoning := message.get("reasoning_content"):
         parts.append(folded("Reasoning", pre(reasoning)))
     if content := message.get("content"):
-        parts.append(pre(content))
+        parts.append(
+            pre(f"{content[0].get('text')} [an image]" if isinstance(content, list) else content)
+        )
     return join([*parts, *(_call(call["function"]) for call in message.get("tool_calls") or ())])
 
 

@@ -1,7 +1,6 @@
 """The only tests with a real language model."""
 
 import asyncio
-import json
 import re
 import subprocess
 
@@ -16,31 +15,33 @@ from parallel_teams.resources import Resources
 from parallel_teams.settings import Profile
 
 pytestmark = pytest.mark.local_model
-REPO = "HuggingFaceTB/SmolLM2-360M-Instruct"
+SMOL, GRANITE = "HuggingFaceTB/SmolLM2-360M-Instruct", "ibm-granite/granite-4.0-350m"
 
 
-def test_the_converted_model_makes_sense_when_served_from_its_file():
+@pytest.mark.parametrize(("repo", "calls"), [(SMOL, "json"), (GRANITE, "native")])
+def test_the_converted_model_makes_sense_when_served_from_its_file(repo, calls):
     profile = Profile(
-        model=f"local/{find_weights(REPO)}", temperature=0, max_tokens=30, context=512
+        model=f"local/{find_weights(repo)}", temperature=0, max_tokens=30, context=512
     )
     question = "My dog is called Biscuit and my cat is called Pepper. What is my cat called?"
 
     async def ask():
         async with connect(profile, Resources()) as model:
             assert model.profile.api_base.startswith("http://127.0.0.1:")
-            assert model.profile.tool_calls == "json"
+            assert model.profile.tool_calls == calls
             return await model.ask([{"role": "user", "content": question}], {}, 0, Caller())
 
     assert "Pepper" in asyncio.run(ask()).message["content"]
 
 
-def test_make_demo_gets_valid_submissions():
+def test_make_demo_ends_with_the_winner_against_the_starter():
+    """The model samples, so a gain is likely and is not asserted."""
     output = subprocess.check_output(["make", "demo"], cwd=ROOT, text=True)
     print(output)
-    run = pt.load(re.search(r"Run: +(.*) \(finished\)", output)[1])
-    assert run.teams.select("team_size", "model").rows() == [(3, f"local/{REPO}")] * 2
-    assert len(run.submissions.filter(status="valid")) >= 3
-    assert len(json.loads((run.best.path / "answer.json").read_text())) == 11
-    assert f"from {len(run.submissions)} submissions by search agents" in output
-    assert "only proves the plumbing" in output
+    run = pt.load(re.search(r"(.*): finished", output)[1])
+    assert run.teams.select("team_size", "model").rows() == [(2, f"local/{GRANITE}")] * 2
+    assert run.steps["tools"].list.len().sum() >= 2
+    if best := run.best:
+        assert "The starter scores 0." in output
+        assert not best.improved or best.patch.strip() in output
     assert not processes_with(str(run.path))

@@ -36,7 +36,9 @@ def test_the_first_teams_of_each_task_score_the_same_again(task):
 def test_the_recorded_run_is_a_real_models_and_holds_no_path():
     run = pt.load(STUDY / "local-run")
     assert run.status == "finished"
-    assert run.teams["model"].str.contains("SmolLM2").all()
+    assert run.teams["model"].str.contains("granite").all()
+    assert run.best.improved
+    assert "+def " in run.best.patch
     assert run.steps["output_tokens"].min() > 0
     for file in filter(Path.is_file, run.path.rglob("*")):
         assert not any(path in file.read_bytes() for path in (b"/tmp/", b"/home/", b"/root/"))

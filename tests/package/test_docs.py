@@ -15,6 +15,7 @@ import papermill
 import pytest
 import yaml
 from helpers import ROOT, call
+from repos import make_repo
 
 import parallel_teams as pt
 from parallel_teams.cli import main
@@ -45,11 +46,20 @@ def joined(block):
 
 @pytest.mark.docs
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
-def test_python_examples_run(page, server):
+def test_python_examples_run(page, server, monkeypatch):
     answer = json.dumps({f"key{n}": 0.5 for n in range(1, 11)})
     server.script = lambda request: call("submit", answer=answer)
     lines = (f"{key} = {value}" for key, value in server.settings.items())
-    Path("settings.ini").write_text("\n".join(["[run]", *lines]))
+    lines, hosted = list(lines), "[model.openai/gpt-5.5]"  # as a profile, it leads to our server
+    Path("settings.ini").write_text("\n".join(["[run]", *lines, hosted, *lines, "price = 1, 1"]))
+    if "from_repo" in "".join(blocks(page, "python")):
+        make_repo()
+        monkeypatch.delenv("PIP_NO_INDEX")  # for the repository's pytest
+        faster = call("edit", path="src/solver/__init__.py", old="COST = 10", new="COST = 4")
+        server.script = lambda request: [faster, call("submit")]
+        Path("settings.ini").write_text(
+            Path("settings.ini").read_text().replace("[run]", "[run]\nmax_steps = 2")
+        )
     for folder in ("data", "tests"):
         Path(folder).symlink_to(ROOT / folder)
     Path("example.py").write_text("\n".join(blocks(page, "python")))
@@ -69,6 +79,7 @@ def test_commands_get_as_far_as_a_launch(words, monkeypatch):
         pt.load_task(task), resolve(settings, ROOT / "settings.ini")
         raise Launched
 
+    make_repo()
     monkeypatch.setattr("parallel_teams.runs.launch.start", start)
     with pytest.raises(Launched):
         main(words)
@@ -121,10 +132,11 @@ def test_links_lead_somewhere(page):
 # A dotted word is taken for a name of ours, unless it has a file's suffix or is listed as another
 # project's. So a misspelt name fails, whichever part of it is wrong.
 FILE_SUFFIXES = {"cpp", "csv", "db", "h", "ini", "ipynb", "json", "jsonl", "lean", "lock", "log"}
-FILE_SUFFIXES |= {"md", "pickle", "py", "sh", "toml", "txt", "yaml"}
+FILE_SUFFIXES |= {"md", "cfg", "patch", "pickle", "py", "sh", "toml", "txt", "yaml"}
 FOREIGN_NAMES = {
     "lean.md": {"Classical.choice", "Quot.sound", "TPIL.Exam.Exam02", "debug.skipKernelTC"},
     "openevolve.md": {"evaluator.timeout", "prompt.system_message"},
+    "repositories.md": {"importlib.metadata"},
     "speed.md": {"litellm.acompletion"},
 }
 REPO_FOLDERS = (".ci/", "data/", "docs/", "nbs/", "parallel_teams/", "scripts/", "tests/")

@@ -4,6 +4,7 @@ import ast
 import json
 import pkgutil
 import re
+import runpy
 import subprocess
 import sys
 from importlib.util import resolve_name
@@ -48,11 +49,15 @@ def test_a_chapter_imports_only_from_earlier_ones():
     uses = {(module, used) for module in place for used in imported_modules(module)}
     assert not {used for _, used in uses} & OLD_MODULES
     upward = {(module, used) for module, used in uses if place.get(used, 0) > place[module]}
-    # Both are inside a function, and happen only when a run needs them.
-    assert upward == {("runs.runner", "cluster.placement"), ("runs.launch", "analysis.teamwork")}
+    # Each is inside a function, and happens only when it is needed.
+    assert upward == {
+        ("task", "adapters.repo"),
+        ("runs.runner", "cluster.placement"),
+        ("runs.launch", "analysis.teamwork"),
+    }
 
     readers = {"errors", "markup", "verdicts", "status", "store", "analysis"}
-    readers |= {"runs.folder", "runs.frames", "runs.charts", "runs.handle"}
+    readers |= {"runs.folder", "runs.frames", "runs.charts", "runs.handle", "runs.winner"}
     for module, used in uses:
         if module.startswith("analysis.") and used in place:
             assert {used, used.partition(".")[0]} & readers, (module, used)
@@ -102,3 +107,15 @@ def test_the_run_notebook_ends_with_a_winner_a_table_and_a_chart(server):
     assert "from 8 submissions by search agents" in winner
     assert "holdout_score" in table
     assert "image/svg+xml" in chart
+
+
+def test_the_demo_imports_nothing_that_it_does_not_install():
+    unused = runpy.run_path(ROOT / "scripts/demo-requirements.py")["UNUSED"]
+    used = "cli", "starter", "runs.launch", "adapters.repo", "harnesses.llm", "analysis.teamwork"
+    code = "import sys, " + ", ".join(f"parallel_teams.{name}" for name in used)
+    loaded = subprocess.check_output(
+        [sys.executable, "-c", f"{code}; print(*sys.modules)"], text=True
+    )
+    assert not {name.removesuffix("-python").replace("-", "_") for name in unused} & {
+        *loaded.split()
+    }

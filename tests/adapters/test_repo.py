@@ -1,0 +1,358 @@
+"""A repository goes in, and a patch comes out. The agents are scripts."""
+
+import asyncio
+import json
+import os
+import shutil
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+import pytest
+from helpers import call, results
+from repos import SOLVER, UNITTEST, commit, contents, git, make_repo, solver_task
+
+import parallel_teams as pt
+from parallel_teams.adapters._repo_python import dependencies
+from parallel_teams.adapters._repo_verifier import count_tests
+from parallel_teams.cli import main
+from parallel_teams.errors import SetupError
+from parallel_teams.files import File, write_files
+from parallel_teams.git import make_patch
+from parallel_teams.protocols.verified import PROTOCOL as VERIFIED
+from parallel_teams.runs.launch import runs_folder
+
+CHEAPER = call("edit", path="src/solver/__init__.py", old="COST = 10", new="COST = 4")
+
+
+@pytest.fixture
+def repo():
+    return make_repo()
+
+
+def rehearse(task, script, protocol=None, size=1):
+    asyncio.run(pt.rehearse(protocol or pt.Protocol(name="alone"), size, script, task))
+
+
+async def after(actor, command):
+    await actor("bash", command=command)
+    return json.loads(await actor("submit"))
+
+
+def test_a_change_becomes_a_patch_and_a_branch_and_nothing_else_is_touched(repo, server, capsys):
+    (repo / ".env").write_text("KEY=sk-private")
+    (repo / "README.md").write_text("Half an edit.")
+    before = contents(repo)
+    with pytest.warns(UserWarning, match="Uncommitted changes are left out: README.md. Agents"):
+        task = solver_task(repo)
+    work = """cd src/solver; git rm -q old.py; chmod +x run.sh; printf '\\0\\1' > table.bin
+        python -c 'import solver'; git commit -qam Mine; echo 'print(0)' > ../../bench.py
+        mkdir build; ln -s /usr build/link; python -m venv --without-pip .venv"""
+    look = call("bash", command="ls -A; cat README.md; git log --oneline | wc -l; git status -s")
+    server.play(look, [CHEAPER, call("bash", command=work), call("submit", answer="All done.")])
+    run = server.run(task, teams=2, max_steps=2)
+
+    seen = ".git .gitignore README.md bench.py src tests A solver. 1 [exit"
+    assert " ".join(results(run)[0].split()).startswith(seen)
+    assert "The starting files score 10." in run.transcript(0, 0)[0]["content"]
+    best = run.best
+    assert (best.score, best.starter_score, best.improved) == (4, 10, True)
+    assert run.teams.select("starter_score", "floor").rows() == [(10, 10)] * 2
+    assert pt.verify(task, best.path).score == 4
+    assert contents(repo) == before
+
+    assert main(["apply", str(run.pack("shared")), "--branch", "faster"]) == 0
+    assert "faster" in capsys.readouterr().out
+    now = contents(repo)
+    assert all(now[file] == was for file, was in before.items() if "objects" not in file.parts)
+    changes = (
+        git(repo, "diff", "--name-status", "HEAD", "faster").replace("src/solver/", "").split()
+    )
+    assert changes == ["M", "__init__.py", "D", "old.py", "M", "run.sh", "A", "table.bin"]
+    assert git(repo, "ls-tree", "faster", "src/solver/run.sh").startswith("100755")
+    git(repo, "apply", "--cached", input=best.patch.encode())
+    assert git(repo, "diff", "--cached", "faster") == ""
+    assert (run.path / "best.patch").read_text() == best.patch
+    with pytest.raises(SetupError, match="already has a branch"):
+        best.apply(branch="faster")
+
+    moved = repo.rename("moved")
+    commit(moved, {"README.md": "Later work."})
+    with pytest.raises(SetupError, match="where the repository is now"):
+        best.apply()
+    assert git(moved, "diff", "faster", best.apply(repo=moved)) == ""
+    assert "+COST = 4" in pt.write_report(run.teams, "report.html").read_text()
+
+
+def test_only_the_editable_paths_reach_the_verifier():
+    inner = {"src/solver/tests/test_own.py": "", "src/keep.txt": "x", "forum/views.py": ""}
+    repo = make_repo(SOLVER | inner)
+    (repo / "src/link").symlink_to("keep.txt")
+    commit(repo, {})
+    check = "test -L src/link -a ! -e conftest.py -a ! -s src/*/tests/test_own.py -a -s src/k*"
+    task = solver_task(repo, editable=".", test=f"{check} && {UNITTEST}", exclude="keep.*")
+
+    async def script(actor):
+        cheats = "rm src/link src/keep.txt; echo x | tee conftest.py src/solver/tests/test_own.py"
+        assert (await after(actor, f"{cheats}; echo 'print(0)' > bench.py"))["score"] == 10
+        await actor("bash", command="mkdir forum/1; touch forum/1/a.py forum/new.py")
+        in_forum = [name for name in task.collect(actor.agent.workspace) if "forum" in name]
+        assert in_forum == ["forum/new.py", "forum/views.py"]
+        failed = await after(actor, "rm tests/*.py; sed -i 's/2 \\* x/x/' src/solver/__init__.py")
+        assert failed["status"] == "invalid"
+        assert "2 != 4" in failed["feedback"]
+
+    with pytest.warns(UserWarning, match="cannot change src/solver/old.py"):
+        solver_task(repo, score="python -m solver.old")
+    rehearse(task, script)
+
+
+def test_hidden_tests_and_the_held_out_command_are_run_and_never_shown(repo, server):
+    secret = SOLVER["tests/test_solver.py"].replace("(2), 4", "(365971), 731942")
+    commit(
+        repo, {"tests/test_secret.py": secret, "final.py": "import solver; print(solver.COST + 1)"}
+    )
+    (outside := Path("more.txt")).write_text("731942")
+    hidden = ["tests/test_secret.py", outside.absolute()]
+    task = solver_task(repo, hidden=hidden, holdout="test -s more.txt && python final.py")
+    look = "ls final.py; git cat-file --batch-all-objects --batch | grep -ac 7319; grep -r 7319 ."
+    overfit = call("edit", path="src/solver/__init__.py", old="2 * x", new="4")
+    server.play([call("bash", command=look), CHEAPER, call("submit"), overfit, call("submit")])
+    run = server.run(task, max_steps=1)
+
+    assert "No such file or directory\n0\n" in results(run)[0]
+    assert "The hidden tests failed" in results(run)[-1]
+    assert "731942" not in json.dumps(run.transcript(0, 0))
+    assert "731942" in run.submissions["metrics"][1]
+    assert run.teams.select("score", "holdout_score").row(0) == (4, 5)
+
+
+def test_passing_tests_are_counted_and_a_team_that_passes_all_ends(repo, server):
+    commit(repo, {"tests/test_cost.py": SOLVER["tests/test_solver.py"].replace("solve(2)", "COST")})
+    server.play([CHEAPER, call("submit")])
+    run = server.run(solver_task(repo, score=None, direction=None), max_steps=9)
+    row = run.teams.select("status", "starter_score", "score", "best_possible", "steps").row(0)
+    assert row == ("finished", 1, 2, 2, 1)
+    assert run.agents["stop_reason"].to_list() == ["best_possible"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"test": "python -c 'import nump'"}, "(?s)exited with 1.*No module named 'nump'"),
+        ({"score": "echo took 3 s"}, "(?s)must end on a line that is a number.*took 3 s"),
+        ({"test": "pytset", "score": None, "direction": None}, "pytset: command not found"),
+        ({"score": None, "direction": None}, "scores 1, which meets the best possible"),
+        ({"holdout": "cat absent"}, "(?s)when held out.*absent: No such file"),
+        ({"test": "python -m unittest tests/test_solver.py", "hidden": "test_x.py"}, "runs none"),
+    ],
+)
+def test_a_broken_command_is_refused_with_its_output(repo, server, settings, message):
+    (repo / "test_x.py").touch()
+    with pytest.raises(SetupError, match=message):
+        server.run(solver_task(repo, **settings), max_steps=1)
+    assert not server.probes
+    assert not Path("runs").exists()
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"editable": "scr"}, "editable path 'scr'"),
+        ({"editable": "../elsewhere"}, "must be in the commit"),
+        ({"editable": []}, "at least 1 item"),
+        ({"hidden": "src"}, "both editable and hidden"),
+        ({"hidden": "absent"}, "neither in the commit nor"),
+        ({"commit": "--all"}, "has no commit '--all'"),
+        ({"test": None, "score": None}, "Give `test`"),
+        ({"score": None}, "Remove direction"),
+        ({"tests": "pytest"}, "Did you mean 'test'"),
+        ({"environment": "."}, "has no bin/python"),
+    ],
+)
+def test_a_slip_in_the_arguments_is_named(repo, settings, message):
+    with pytest.raises(SetupError, match=message):
+        solver_task(repo, **settings)
+
+
+def test_a_folder_with_no_commit_is_refused(repo):
+    (plain := Path("plain")).mkdir()
+    with pytest.raises(SetupError, match="run `git init`"):
+        solver_task(plain)
+    git(plain, "init", "--quiet")
+    with pytest.raises(SetupError, match="has no commit"):
+        solver_task(plain)
+    with pytest.raises(SetupError, match="does not say how to score"):
+        pt.load_task(repo)
+
+
+def test_runs_stay_out_of_the_repository(repo, monkeypatch):
+    task = solver_task(repo)
+    assert runs_folder(task) == Path("runs")
+    monkeypatch.chdir(repo)
+    assert runs_folder(task) == repo.with_name("solver-runs")
+
+
+def test_the_command_line_runs_a_folder_of_a_repository_and_resumes_it(server, capsys):
+    repo = make_repo({f"lib/{name}": text for name, text in SOLVER.items()} | {"other": "x"})
+    server.play(call("view", path="."), [CHEAPER, call("submit")])
+    flags = {"instruction": "Lower it.", "editable": "src/solver/*.py", "score": "python bench.py"}
+    flags |= {"direction": "min", "max-steps": "1", "out": "run", "model": server.settings["model"]}
+    words = [word for key, value in flags.items() for word in (f"--{key}", value)]
+    assert main(["run", str(repo / "lib"), *words, "--api-base", server.settings["api_base"]]) == 0
+    assert "other" not in results(pt.load("run"))[0]
+
+    task = pt.Task.from_repo(repo / "lib", instruction="x", editable="src", score="x")
+    shutil.rmtree(task.workspace.parent)
+    assert main(["resume", "run", "--max-steps", "2"]) == 0
+    printed = capsys.readouterr().out
+    assert "with 4. The starter scores 10. The gain is 6." in printed
+    assert "+++ b/lib/src/solver/__init__.py" in printed
+    git(repo, "apply", Path("run/best.patch").absolute())
+
+
+def test_task_toml_gives_the_same_task_and_a_new_commit_another(repo):
+    from parallel_teams.verifier.fingerprint import fingerprint
+
+    keys = f'editable = "src"\ntest = "{UNITTEST}"\nscore = "python bench.py"\ndirection = "min"'
+    (repo / "task.toml").write_text(f'repo = "."\ninstruction = "Lower the cost."\n{keys}')
+    first = fingerprint(pt.load_task(repo))
+    assert first == fingerprint(solver_task(shutil.copytree(repo, "copy/solver")))
+    (repo / "task.toml").unlink()
+    commit(repo, {".coveragerc": ""})
+    assert fingerprint(solver_task(repo)) != first == fingerprint(solver_task(repo, commit="HEAD~"))
+
+
+def test_an_adoption_brings_deletions_along(repo):
+    async def script(first, second):
+        await after(first, "rm src/solver/old.py; sed -i s/10/4/ src/solver/__init__.py")
+        await first("publish", title="Cheaper", body="")
+        await second("bash", command="echo mine > src/idea.py")
+        await second("adopt", id=1, difference="None.")
+        status = await second("bash", command="git status -s; cat forum/before-*/src/idea.py")
+        assert status.split()[:5] == [
+            "M",
+            "src/solver/__init__.py",
+            "D",
+            "src/solver/old.py",
+            "mine",
+        ]
+
+    rehearse(solver_task(repo), script, VERIFIED, 2)
+
+
+def test_an_existing_environment_is_read_only_and_the_workspace_comes_first(repo):
+    venv.create(environment := repo / "build", symlinks=True)
+    (packages,) = environment.glob("lib/*/site-packages")
+    write_files(packages, {"helper.py": File(b"N = 7"), "solver/__init__.py": File(b"COST = 1")})
+
+    async def script(actor):
+        said = await actor("bash", command=f"touch {packages}/x; ls -A {repo}")
+        assert "Read-only file system\nbuild\n[exit" in said
+        edit = "echo 'from helper import N as COST' >> src/solver/__init__.py"
+        assert (await after(actor, edit))["score"] == 7
+
+    rehearse(solver_task(repo, environment=environment), script)
+
+
+def test_the_launchers_environment_serves_real_pytest_and_hides_this_package():
+    test = (
+        "import pytest, app\n@pytest.mark.parametrize('n', range(3))\ndef test(n): assert n < app.N"
+    )
+    app = "import importlib.metadata as m\nfrom _v import version\nN = len(m.version('my-app'))\n"
+    toml = "[project]\nname = 'my-app'\nversion = '1'\n[tool.setuptools_scm]\nwrite_to = '_v.py'"
+    repo = make_repo({"app.py": app, "test_app.py": test, "pyproject.toml": toml})
+    task = pt.Task.from_repo(
+        repo, instruction="x", test="pytest --color=yes", environment=sys.prefix
+    )
+
+    async def script(actor):
+        assert "No module" in await actor("bash", command="python -c 'import parallel_teams.task'")
+        verdict = await after(actor, "echo 'def test_mine(): pass' > test_mine.py")
+        assert verdict["feedback"].startswith("1 of 3 tests pass")
+        assert await actor("bash", command="git status -s") == "?? test_mine.py\n[exit code 0]"
+
+    rehearse(task, script)
+
+
+@pytest.mark.parametrize(
+    ("files", "wanted"),
+    [
+        (
+            {"requirements.txt": "\ufeffa==1\r\n-r sub/b.txt\r\n", "sub/b.txt": "b # why"},
+            ["a==1", "b"],
+        ),
+        ({"requirements-dev.txt": "-e .\nPyTest>=8", "requirements.txt": "a"}, ["a", "PyTest>=8"]),
+        (
+            {"setup.cfg": "[options]\ninstall_requires =\n  a\n  b; os_name=='nt'"},
+            ["a", "b; os_name=='nt'"],
+        ),
+        (
+            {"pyproject.toml": "[tool.poetry.dependencies]\npython='^3.9'\na='^0.4.1'"},
+            ["a>=0.4.1,==0.4.*"],
+        ),
+        (
+            {"pyproject.toml": "[dependency-groups]\ntest=['a',{include-group='b'}]\nb=['c']"},
+            ["a", "c"],
+        ),
+    ],
+)
+def test_dependencies_are_read_from_the_usual_files(files, wanted):
+    write_files(Path(), {name: File(text.encode()) for name, text in files.items()})
+    assert dependencies(Path(), []) == wanted
+    assert sum("pytest" in each.lower() for each in dependencies(Path(), ["pytest -q"])) == 1
+
+
+def test_any_task_can_name_a_requirements_file(task_folder):
+    (task_folder / "needs.txt").write_text("numpy\n")
+    (task_folder / "task.toml").write_text('requirements = ["-r needs.txt"]')
+    own = pt.Task(instruction="x", verify=len, requirements="-r guess/needs.txt")
+    assert pt.load_task(task_folder).requirements == own.requirements == ("numpy",)
+    (task_folder / "needs.txt").write_text("--index-url https://elsewhere\nnumpy\n")
+    with pytest.raises(SetupError, match="has the option '--index-url"):
+        pt.load_task(task_folder)
+
+
+def test_a_run_that_stopped_early_does_not_say_how_many_tests_there_are():
+    assert count_tests("!!! stopping after 1 failures !!!\n1 failed, 2 passed in 0.1s") == (2, None)
+    assert count_tests("9 passed in 1s\n= 1 passed, 2 errors, 1 warning in 61.02s (0:01:01) =") == (
+        1,
+        3,
+    )
+
+
+def test_a_patch_carries_any_bytes_and_any_name():
+    names = ["a b.txt", "é.txt", '"q".txt', "[x]*.txt", "-n", ".gitattributes", "was/a/folder"]
+    before = {name: File(b"* text=auto\r\ncaf\xe9\r\n") for name in names[1:]} | {
+        "crlf": File(b"a\r\n")
+    }
+    after = {name: File(b"* text eol=crlf\r\n\xff") for name in names[:-1]}
+    after |= {"was": File(b"", executable=True), "crlf": File(b"a\r\nb")}
+    (folder := Path("work")).mkdir()
+    write_files(folder, before)
+    git(folder, "apply", input=make_patch(before, after).encode(), stderr=subprocess.DEVNULL)
+    found = {f.name: File(f.read_bytes(), os.access(f, os.X_OK)) for f in folder.iterdir()}
+    assert found == after
+
+
+def test_any_task_with_starting_files_has_a_patch(repo, server):
+    (repo / ".env").touch()
+    task = pt.Task(
+        instruction="x", verify=lambda s: len([*s.path.rglob("*")]), workspace=repo, submit="."
+    )
+    work = "python -m venv --without-pip .venv; cd src; python -c 'import solver'; echo 1 > new"
+    server.play([call("bash", command=work), call("submit")])
+    with pytest.warns(UserWarning, match="the model can read its .env"):
+        best = server.run(task, max_steps=1).best
+    assert best.score == best.starter_score + 1
+    with pytest.raises(SetupError, match="not made from a repository"):
+        best.apply()
+    assert git(repo, "diff", "--name-only", "HEAD", best.apply("new", repo=repo)) == "src/new\n"
+
+
+def test_check_task_shows_that_a_shared_score_can_be_forged(repo):
+    result = pt.check_task(solver_task(repo, timeout=2))
+    assert result.passed
+    assert "WARN an honest program that prints a score as it exits: its made-up" in repr(result)
+    assert "scores can be faked" in repr(result).splitlines()[-1]
