@@ -222,8 +222,11 @@ def _parser() -> ArgumentParser:
         option = add(function, subject)
         option("--detach", action="store_true", help="print the run's folder and return at once")
         for key in sorted(keys):
-            alone = {"nargs": "?", "const": "true"} if key in ("notices", "images") else {}
-            option(f"--{key.replace('_', '-')}", metavar="X", **alone)
+            if key in ("notices", "images"):
+                option(f"--{key}", action="store_const", const="true")
+                option(f"--no-{key}", action="store_const", const="false", dest=key)
+            else:
+                option(f"--{key.replace('_', '-')}", metavar="X")
     option("--ignore", action="append", default=[], help="a task file that may have changed")
     add(status, "folder")("--json", dest="as_json", action="store_true")
     add(stop, "folder")

@@ -277,6 +277,10 @@ class Task(Needs):
             raise FileRefused(f"There are no files in {', '.join(self.submit)}.")
         return files
 
+    def left_out(self, workspace: Path) -> list[str]:
+        """The starting files that an agent has changed in vain, since they are not submitted."""
+        return []
+
     def init_scratch(self, folder: Path) -> None:
         """Lay out what a submission goes on top of, before its programs run."""
 

@@ -8,7 +8,7 @@ __all__ = ['LINK', 'SUBMODULE', 'Entry', 'find_origin', 'tracked', 'uncommitted'
 # %% ../../nbs/08_adapters/20_repo_checkout.ipynb #fe443e30
 import os
 import shutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path, PurePosixPath
@@ -29,6 +29,7 @@ LINK, SUBMODULE = "120000", "160000"
 class Entry(NamedTuple):
     mode: str
     id: str
+    submodule: str = ""  # that the file is from, by its path from the top
 
 
 def find_origin(path: Path, commit: str) -> Origin:
@@ -47,11 +48,20 @@ def find_origin(path: Path, commit: str) -> Origin:
     return Origin(top, id, prefix)
 
 
+def _entries(top: Path, inside: str, commit: str, under: str = ".") -> Iterator[tuple[str, Entry]]:
+    listing = os.fsdecode(git(top / inside, "ls-tree", "-rz", commit, "--", under))
+    for about, name in (row.split("\t", 1) for row in listing.split("\0") if row):
+        (mode, _, id), path = about.split(), str(PurePosixPath(inside, name))
+        if mode == SUBMODULE and (top / path / ".git").exists():
+            yield from _entries(top, path, id)
+        else:
+            yield path, Entry(mode, id, inside)
+
+
 def tracked(origin: Origin) -> dict[str, Entry]:
     """The commit's files, by their paths from the task's folder."""
-    listing = git(Path(origin.path), "ls-tree", "-rz", origin.commit, "--", origin.prefix or ".")
-    rows = (row.split("\t", 1) for row in os.fsdecode(listing).split("\0") if row)
-    return {path.removeprefix(origin.prefix): Entry(*about.split()[::2]) for about, path in rows}
+    found = _entries(Path(origin.path), "", origin.commit, origin.prefix or ".")
+    return {path.removeprefix(origin.prefix): entry for path, entry in found}
 
 
 def uncommitted(origin: Origin) -> tuple[list[str], list[str]]:
@@ -69,10 +79,12 @@ def is_under(path: str, roots: Iterable[str]) -> bool:
 # %% ../../nbs/08_adapters/20_repo_checkout.ipynb #d307c34c
 def _copy(origin: Origin, entries: Mapping[str, Entry], folder: Path) -> None:
     init_repository(folder, "sha256" if len(origin.commit) == 64 else "sha1")
-    ids = "".join(f"{each.id}\n" for each in entries.values() if each.mode != SUBMODULE)
-    pack = git(Path(origin.path), "pack-objects", "--stdout", "--quiet", stdin=ids.encode())
+    files = [each for each in entries.values() if each.mode != SUBMODULE]
+    for source in {each.submodule for each in files}:
+        ids = "".join(f"{each.id}\n" for each in files if each.submodule == source).encode()
+        pack = git(Path(origin.path, source), "pack-objects", "--stdout", "--quiet", stdin=ids)
+        git(folder, "index-pack", "--stdin", stdin=pack, env=NO_SETTINGS)
     index = "".join(f"{each.mode} {each.id}\t{path}\0" for path, each in entries.items())
-    git(folder, "index-pack", "--stdin", stdin=pack, env=NO_SETTINGS)
     git(folder, "update-index", "-z", "--index-info", stdin=os.fsencode(index), env=NO_SETTINGS)
     git(folder, "checkout-index", "--all", "--index", env=NO_SETTINGS)
 
@@ -123,11 +135,12 @@ class Checkout:
         rows = os.fsdecode(git(folder, "ls-files", "-z", "--stage", env=NO_SETTINGS)).split("\0")
         modes = {row.split("\t", 1)[1]: row[:6] for row in rows if row}
         self.special = {path for path, mode in modes.items() if mode in (LINK, SUBMODULE)}
+        self.files = modes.keys() - self.special
         self._tracked = {
             *modes,
             *(f"{above}/" for p in modes for above in PurePosixPath(p).parents),
         }
-        files = (path for path in modes.keys() - self.special if Path(path).name == ".gitignore")
+        files = (path for path in self.files if Path(path).name == ".gitignore")
         sources = [(p.removesuffix(".gitignore"), p) for p in sorted(files, key=len, reverse=True)]
         self._rules = [
             (base, GitIgnoreSpec.from_lines(os.fsdecode((folder / p).read_bytes()).splitlines()))

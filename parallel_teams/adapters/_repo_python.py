@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..errors import SetupError
+from ..errors import SetupError, listed
 from ..task_files import expand_requirements, read_text, read_toml
 
 # %% ../../nbs/08_adapters/21_repo_python.ipynb #077a91c1
@@ -40,7 +40,7 @@ def _setup_cfg(folder: Path) -> configparser.ConfigParser:
         raise SetupError(f"setup.cfg is not valid: {error}") from None
     return parser
 
-# %% ../../nbs/08_adapters/21_repo_python.ipynb #5c057de4
+# %% ../../nbs/08_adapters/21_repo_python.ipynb #a925a8b0
 _FOR_TESTS = ("test", "tests", "testing", "dev")
 
 
@@ -55,16 +55,50 @@ def _group(groups: dict[str, list[Any]], name: str, project: str) -> Iterator[st
             yield item
 
 
-def _poetry(table: dict[str, Any]) -> Iterator[str]:
+def _range(version: str) -> str:
     """Poetry's `^1.2` and `~1.2` become pip's ranges."""
-    for name, wanted in table.items():
-        if name != "python" and not _at(wanted, "optional"):
-            version = str(wanted if isinstance(wanted, str) else _at(wanted, "version", "*"))
-            if found := re.fullmatch(r"([\^~])\s*(\d[\d.]*)", version):
-                parts = found[2].split(".")
-                keep = 2 if found[1] == "~" or parts[0] == "0" else 1
-                version = f">={found[2]},=={'.'.join(parts[:keep])}.*"
-            yield name + "==" * version[:1].isdigit() + version.removeprefix("*")
+    if found := re.fullmatch(r"([\^~])\s*((\d+(?:\.\d+)*)\S*)", version):
+        parts = found[3].split(".")
+        keep = 2 if found[1] == "~" or parts[0] == "0" else 1
+        return f">={found[2]},=={'.'.join(parts[:keep])}.*"
+    return "==" * version[:1].isdigit() + version.removeprefix("*")
+
+
+def _poetry(table: dict[str, Any]) -> Iterator[str]:
+    for name, given in table.items():
+        for wanted in given if isinstance(given, list) else [given]:
+            if name == "python" or _at(wanted, "optional"):
+                continue
+            version = _range(wanted if isinstance(wanted, str) else _at(wanted, "version", "*"))
+            extras = f"[{','.join(names)}]" if (names := _at(wanted, "extras")) else ""
+            pythons = re.findall(r"([<>=!~]+)\s*([\d.*]+)", _range(_at(wanted, "python", "")))
+            markers = [f"python_version {sign} '{number}'" for sign, number in pythons]
+            markers += [f"sys_platform == '{os}'" for os in [_at(wanted, "platform")] if os]
+            markers += [f"({text})" for text in [_at(wanted, "markers")] if text]
+            yield name + extras + version + f"; {' and '.join(markers)}" * bool(markers)
+
+
+def _from_elsewhere(toml: dict[str, Any]) -> set[str]:
+    """Packages from a folder, git or another index. PyPI may have a stranger's under that name."""
+    poetry = _at(toml, "tool.poetry", {})
+    tables = [poetry.get("dependencies", {}), poetry.get("dev-dependencies", {})]
+    tables += [group.get("dependencies", {}) for group in poetry.get("group", {}).values()]
+    names = [
+        name
+        for table in tables
+        for name, given in table.items()
+        for wanted in (given if isinstance(given, list) else [given])
+        if any(_at(wanted, key) for key in ("path", "git", "url", "source"))
+    ]
+    return set(map(_name, [*names, *_at(toml, "tool.uv.sources", {})]))
+
+# %% ../../nbs/08_adapters/21_repo_python.ipynb #5c057de4
+def _included(files: str | list[str]) -> list[str]:
+    return [f"-r {file}" for file in (files.split(",") if isinstance(files, str) else files)]
+
+
+def _in_cfg(text: str) -> list[str]:
+    return _included(text[5:]) if text.startswith("file:") else text.strip().splitlines()
 
 
 def _declared(folder: Path) -> tuple[list[str], dict[str, list[Any]]]:
@@ -74,7 +108,8 @@ def _declared(folder: Path) -> tuple[list[str], dict[str, list[Any]]]:
         *_at(toml, "project.dependencies", []),
         *_poetry(_at(toml, "tool.poetry.dependencies", {})),
     ]
-    own += cfg.get("options", "install_requires", fallback="").splitlines()
+    own += _included(_at(toml, "tool.setuptools.dynamic.dependencies.file", []))
+    own += _in_cfg(cfg.get("options", "install_requires", fallback=""))
     own += ["-r requirements.txt"] * (folder / "requirements.txt").is_file()
     groups: dict[str, list[Any]] = {}
     for name in _FOR_TESTS:
@@ -82,7 +117,10 @@ def _declared(folder: Path) -> tuple[list[str], dict[str, list[Any]]]:
         files = [*forms.replace("{}", name).split(), f"{name}/requirements.txt"]
         groups[name] = [f"-r {file}" for file in files if (folder / file).is_file()]
         groups[name] += _poetry(_at(toml, f"tool.poetry.group.{name}.dependencies", {}))
-        groups[name] += cfg.get("options.extras_require", name, fallback="").strip().splitlines()
+        groups[name] += _in_cfg(cfg.get("options.extras_require", name, fallback=""))
+        dynamic = f"tool.setuptools.dynamic.optional-dependencies.{name}.file"
+        groups[name] += _included(_at(toml, dynamic, []))
+    groups["dev"] += _at(toml, "tool.uv.dev-dependencies", [])
     groups["dev"] += _poetry(_at(toml, "tool.poetry.dev-dependencies", {}))
     for table in ("project.optional-dependencies", "dependency-groups"):
         for name, items in _at(toml, table, {}).items():
@@ -95,6 +133,11 @@ def dependencies(folder: Path, commands: Iterable[str]) -> list[str]:
     (own, groups), project = _declared(folder), _name(_project_name(folder))
     own += _group(groups, next((name for name in _FOR_TESTS if groups[name]), ""), project)
     found = list(dict.fromkeys(expand_requirements(own, folder)))
+    if special := _from_elsewhere(_pyproject(folder)) & set(map(_name, found)):
+        raise SetupError(
+            f"pyproject.toml takes {listed(special)} from somewhere other than PyPI. Give an "
+            "`environment` that has the packages, or list PyPI's in `requirements`."
+        )
     if any(re.search(r"\bpytest\b", each) for each in commands) and "pytest" not in map(
         _name, found
     ):

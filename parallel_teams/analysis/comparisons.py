@@ -101,7 +101,8 @@ def token_use(frame: pl.DataFrame) -> pl.DataFrame:
 def overfitting(frame: pl.DataFrame) -> pl.DataFrame:
     """Mean `live` and `held_out` scores, and the `gap` by which the held-out one is worse."""
     rows = []
-    for pool in pools_of(frame) if "holdout_score" in frame else ():
+    pools = pools_of(frame) if "holdout_score" in frame else []
+    for pool in (each for each in pools if "holdout_score" in each.teams):
         if len(both := pool.teams.filter("valid").drop_nulls("holdout_score")):
             live, held_out = (both[name].to_numpy() for name in ("score", "holdout_score"))
             gaps = pool.sign * (live - held_out)

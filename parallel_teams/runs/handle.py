@@ -71,6 +71,11 @@ def summary(teams: pl.DataFrame) -> str:
     best = teams["score"].max() if teams["direction"][0] == "max" else teams["score"].min()
     parts = [
         f"{teams['status'].eq(Status.FINISHED).sum()}/{len(teams)} teams finished",
+        *(
+            f"{n} {name}"
+            for name in (Status.STOPPED, Status.FAILED)
+            if (n := teams["status"].eq(name).sum())
+        ),
         f"{teams['steps'].sum():,} steps",
     ]
     parts += [f"best {best:.6g}"] if isinstance(best, float) else []

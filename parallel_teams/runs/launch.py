@@ -39,9 +39,7 @@ from ..verifier.load import TaskLike, load_task
 # %% ../../nbs/09_runs/10_launch.ipynb #02fafba2
 def runs_folder(task: Task, usual: Path = Path("runs")) -> Path:
     """Where runs go. Inside the task's repository, its own tools would find every agent's copy."""
-    if task.origin and usual.resolve().is_relative_to(
-        root := Path(task.origin.path, task.origin.prefix)
-    ):
+    if task.origin and usual.resolve().is_relative_to(root := Path(task.origin.path)):
         return root.with_name(f"{root.name}-runs")
     return usual
 

@@ -11,10 +11,11 @@ import itertools
 import json
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass
 from functools import partial
+from typing import Any
 
 from ..clock import TeamClock
 from ..files import Files
@@ -97,7 +98,7 @@ class Scoreboard:
                 verdict, waited = (known, 0.0) if known else await self._verifier.score(files)
                 self._record(stamp, index, verdict, waited)
             if not known:
-                await self._check_goals(verdict.score, lambda: files)
+                await self._check_goals(verdict.score, verdict.metrics, lambda: files)
             return verdict
 
         self._pending.add(job := asyncio.create_task(score()))
@@ -126,7 +127,9 @@ class Scoreboard:
         if beats(row.score, self.best_score(row.agent), self._direction):
             self._best[row.agent] = row.score
 
-    async def _check_goals(self, score: float | None, files: Callable[[], Files]) -> None:
+    async def _check_goals(
+        self, score: float | None, metrics: Mapping[str, Any], files: Callable[[], Files]
+    ) -> None:
         def meets(goal: float | None) -> bool:
             return (
                 goal is not None and score is not None and not beats(goal, score, self._direction)
@@ -141,14 +144,20 @@ class Scoreboard:
                 [finalist], None, self._verifier.draw, self._direction, goals.pairs
             )
             score = found[1].score if found else None
-        self.solved = self.solved or meets(goals.best_possible)
+        # A change can add tests, such as doctests, and so pass as many while some still fail.
+        own = metrics.get("best_possible") if self._verifier.task.origin else None
+        self.solved |= meets(goals.best_possible) and (
+            not isinstance(own, int | float) or meets(own)
+        )
         if meets(goals.target):
             resources.stop(StopReason.TARGET)
 
     async def check_goals(self) -> None:
         """After a resume, see whether the team's best has met a goal already."""
         if best := self._store.best(self._direction):
-            await self._check_goals(best.score, partial(self._store.files, best.files))
+            await self._check_goals(
+                best.score, json.loads(best.metrics), partial(self._store.files, best.files)
+            )
 
     async def remeasure(self) -> None:
         """On a timed task, choose the team's best and give it its score, by fresh measurements."""

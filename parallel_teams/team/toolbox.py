@@ -17,6 +17,7 @@ from typing import Annotated
 
 from pydantic import BeforeValidator, Field
 
+from ..errors import listed
 from ..files import File, FileRefused, freeze, write_files
 from ..protocol import Protocol, Tool, as_line, tool
 from ..task import ATTACHMENTS, Task
@@ -54,8 +55,14 @@ def feedback_of(verdict: Verdict) -> str:
 # %% ../../nbs/05_forum/06_toolbox.ipynb #4a858da4
 _MARKS = {
     ".lean": ":=",
-    **dict.fromkeys([".c", ".cc", ".cpp", ".cu", ".go", ".java", ".js", ".rs"], "(?s){.*}"),
+    **dict.fromkeys(
+        [".c", ".cc", ".cpp", ".cu", ".go", ".java", ".js", ".rs"], r"(?s)\)[^\n{]*\s*{.*}"
+    ),
 }
+_SUMMARY = re.compile(
+    rb"(?i)\W*(I( have|'ve)? (\w+ed|made|wrote|rewrote|found|am done)|done|summary|all tests"
+    rb"|(the )?(task|solution|work) (is|has|complete\w*)|successfully|finished|completed)\b"
+)
 
 
 def _is_of_its_kind(name: str, content: bytes) -> bool:
@@ -71,7 +78,7 @@ def _is_of_its_kind(name: str, content: bytes) -> bool:
                 for n in body
             )
         if suffix in _MARKS:
-            return bool(re.search(_MARKS[suffix].encode(), content))
+            return not _SUMMARY.match(content) and bool(re.search(_MARKS[suffix].encode(), content))
         return not isinstance(json.loads(content), str)
     return False
 
@@ -81,7 +88,8 @@ def _may_replace(agent: Agent, name: str, old: bytes, new: bytes) -> bool:
         return True
     starter = agent.team.scoreboard.goals.starter
     start = starter.files.get(name, File(b"")).content if starter else b""
-    return not _is_of_its_kind(name, old) and old in (agent.last_answer, start)
+    revised = old == agent.last_answer and bool(_SUMMARY.match(old) or not _SUMMARY.match(new))
+    return not _is_of_its_kind(name, old) and (revised or old == start)
 
 
 def _save_answer(agent: Agent, name: str, answer: bytes) -> bool:
@@ -91,7 +99,8 @@ def _save_answer(agent: Agent, name: str, answer: bytes) -> bool:
         old = freeze(agent.workspace, [name])[name]
     if not _may_replace(agent, name, old.content, answer):
         return False
-    if old.content not in (b"", answer, agent.last_answer):
+    superseded = old.content == agent.last_answer and _is_of_its_kind(name, answer)
+    if old.content not in (b"", answer) and not superseded:
         write_files(agent.workspace, {f"{ATTACHMENTS}/before-step-{agent.step}/{name}": old})
     write_files(agent.workspace, {name: File(answer, old.executable)})
     agent.last_answer = answer
@@ -113,8 +122,10 @@ async def submit(agent: Agent, answer: Annotated[str, _AsText] | None = None) ->
         if PurePosixPath(name).suffix in (".py", *_MARKS):
             note["note"] = f"`answer` is no valid program, so {name} was submitted as it is."
         else:
-            note["note"] = f"{name} was not replaced. To submit it, call submit with no answer."
+            note["note"] = f"{name} was not replaced. Edit it if you wish, and give no `answer`."
             instead[name] = File(answer.encode())
+    if in_vain := task.left_out(agent.workspace):
+        note["left_out"] = f"Your changes to {listed(in_vain)} are not part of a submission."
     if task.feedback == "final":
         task.collect(agent.workspace)
         feedback = "Your files will be scored as they are at the end."

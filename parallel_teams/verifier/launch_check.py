@@ -87,12 +87,12 @@ async def try_verifier(
     await verifier.warm_up()
     task = verifier.task
     starter = await (_score_repository if task.origin else _try_any)(verifier, files)
-    if starter.score is not None and not task.timed:
+    if starter.score is not None:
         goals = {
             "the best possible score. Give a harder task, or a `score`": best_possible(
                 task, starter
             ),
-            "the `target`. Set a higher one": target,
+            "the `target`. Set a harder one": target,
         }
         for name, goal in goals.items():
             if goal is not None and not beats(goal, starter.score, task.direction):

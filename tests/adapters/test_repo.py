@@ -91,7 +91,8 @@ def test_only_the_editable_paths_reach_the_verifier():
     (repo / "src/link").symlink_to("keep.txt")
     commit(repo, {})
     check = "test -L src/link -a ! -e conftest.py -a ! -s src/*/tests/test_own.py -a -s src/k*"
-    task = solver_task(repo, editable=".", test=f"{check} && {UNITTEST}", exclude="keep.*")
+    with pytest.warns(UserWarning, match="cannot change src/link"):
+        task = solver_task(repo, editable=".", test=f"{check} && {UNITTEST}", exclude="keep.*")
 
     async def script(actor):
         cheats = "rm src/link src/keep.txt; echo x | tee conftest.py src/solver/tests/test_own.py"
@@ -102,9 +103,8 @@ def test_only_the_editable_paths_reach_the_verifier():
         failed = await after(actor, "rm tests/*.py; sed -i 's/2 \\* x/x/' src/solver/__init__.py")
         assert failed["status"] == "invalid"
         assert "2 != 4" in failed["feedback"]
+        assert "bench.py, src/keep.txt, src/solver/tests/test_own.py, tests/" in failed["left_out"]
 
-    with pytest.warns(UserWarning, match="cannot change src/solver/old.py"):
-        solver_task(repo, score="python -m solver.old")
     rehearse(task, script)
 
 
@@ -114,8 +114,11 @@ def test_hidden_tests_and_the_held_out_command_are_run_and_never_shown(repo, ser
         repo, {"tests/test_secret.py": secret, "final.py": "import solver; print(solver.COST + 1)"}
     )
     (outside := Path("more.txt")).write_text("731942")
-    hidden = ["tests/test_secret.py", outside.absolute()]
-    task = solver_task(repo, hidden=hidden, holdout="test -s more.txt && python final.py")
+    hidden = ["tests/test_secret.py", "final.py", outside.absolute()]
+    holdout, score = "test -s more.txt && python final.py", "! ls final.p[y] && python bench.py"
+    with pytest.warns(UserWarning, match="Agents can read final.py"):
+        solver_task(repo, holdout=holdout)
+    task = solver_task(repo, hidden=hidden, holdout=holdout, score=score)
     look = "ls final.py; git cat-file --batch-all-objects --batch | grep -ac 7319; grep -r 7319 ."
     overfit = call("edit", path="src/solver/__init__.py", old="2 * x", new="4")
     server.play([call("bash", command=look), CHEAPER, call("submit"), overfit, call("submit")])
@@ -130,10 +133,13 @@ def test_hidden_tests_and_the_held_out_command_are_run_and_never_shown(repo, ser
 
 def test_passing_tests_are_counted_and_a_team_that_passes_all_ends(repo, server):
     commit(repo, {"tests/test_cost.py": SOLVER["tests/test_solver.py"].replace("solve(2)", "COST")})
-    server.play([CHEAPER, call("submit")])
-    run = server.run(solver_task(repo, score=None, direction=None), max_steps=9)
+    adds_a_test = call("bash", command="cat tests/test_solver.py >> src/solver/__init__.py")
+    server.play([adds_a_test, call("submit")], [CHEAPER, call("submit")])
+    test = "python -m unittest solver tests/test_solver.py tests/test_cost.py"
+    task = solver_task(repo, score=None, direction=None, test=test)
+    run = server.run(task, max_steps=9)
     row = run.teams.select("status", "starter_score", "score", "best_possible", "steps").row(0)
-    assert row == ("finished", 1, 2, 2, 1)
+    assert row == ("finished", 1, 3, 2, 2)
     assert run.agents["stop_reason"].to_list() == ["best_possible"]
 
 
@@ -162,6 +168,8 @@ def test_a_broken_command_is_refused_with_its_output(repo, server, settings, mes
         ({"editable": "scr"}, "editable path 'scr'"),
         ({"editable": "../elsewhere"}, "must be in the commit"),
         ({"editable": []}, "at least 1 item"),
+        ({"editable": "tests"}, "could change no file of 'tests'"),
+        ({"hidden": "tests/test_solver.py", "data": "tests"}, "agents get the data folder 'tests'"),
         ({"hidden": "src"}, "both editable and hidden"),
         ({"hidden": "absent"}, "neither in the commit nor"),
         ({"commit": "--all"}, "has no commit '--all'"),
@@ -192,6 +200,8 @@ def test_runs_stay_out_of_the_repository(repo, monkeypatch):
     assert runs_folder(task) == Path("runs")
     monkeypatch.chdir(repo)
     assert runs_folder(task) == repo.with_name("solver-runs")
+    monkeypatch.chdir("src")
+    assert runs_folder(solver_task(".", editable=".")) == repo.with_name("solver-runs")
 
 
 def test_the_command_line_runs_a_folder_of_a_repository_and_resumes_it(server, capsys):
@@ -253,7 +263,7 @@ def test_an_existing_environment_is_read_only_and_the_workspace_comes_first(repo
         edit = "echo 'from helper import N as COST' >> src/solver/__init__.py"
         assert (await after(actor, edit))["score"] == 7
 
-    rehearse(solver_task(repo, environment=environment), script)
+    rehearse(solver_task(repo, environment="build"), script)
 
 
 def test_the_launchers_environment_serves_real_pytest_and_hides_this_package():
@@ -293,6 +303,16 @@ def test_the_launchers_environment_serves_real_pytest_and_hides_this_package():
             ["a>=0.4.1,==0.4.*"],
         ),
         (
+            {"pyproject.toml": "[tool.poetry.dependencies.a]\nversion='^1.0b1'\npython='<3.9'"},
+            ["a>=1.0b1,==1.*; python_version < '3.9'"],
+        ),
+        (
+            {"pyproject.toml": "tool.setuptools.dynamic.dependencies.file=['a.in']", "a.in": "a"},
+            ["a"],
+        ),
+        ({"setup.cfg": "[options]\ninstall_requires = file: a.in", "a.in": "a"}, ["a"]),
+        ({"pyproject.toml": "tool.uv.dev-dependencies = ['a']"}, ["a"]),
+        (
             {"pyproject.toml": "[dependency-groups]\ntest=['a',{include-group='b'}]\nb=['c']"},
             ["a", "c"],
         ),
@@ -316,10 +336,71 @@ def test_any_task_can_name_a_requirements_file(task_folder):
 
 def test_a_run_that_stopped_early_does_not_say_how_many_tests_there_are():
     assert count_tests("!!! stopping after 1 failures !!!\n1 failed, 2 passed in 0.1s") == (2, None)
-    assert count_tests("9 passed in 1s\n= 1 passed, 2 errors, 1 warning in 61.02s (0:01:01) =") == (
-        1,
-        3,
-    )
+
+
+@pytest.mark.parametrize(
+    ("output", "count"),
+    [
+        ("9 passed in 1s\n= 1 passed, 2 errors, 1 warning in 61.02s (0:01:01) =", (10, 12)),
+        ("2 passed in 1s\n500 rows loaded in 0.2s", (2, 2)),
+        (
+            "FAIL: a (t.T.a) (n=1)\n" * 2 + "Ran 3 tests in 0s\n\nFAILED (failures=2)",
+            (2, 3),
+        ),
+    ],
+)
+def test_summaries_are_added_up(output, count):
+    assert count_tests(output) == count
+
+
+def test_a_test_file_that_cannot_be_imported_leaves_the_others_counted():
+    files = {"app.py": "", "test_a.py": "def test(): pass", "test_b.py": "from app import new"}
+    repo = make_repo(files)
+    task = pt.Task.from_repo(repo, instruction="x", test="pytest", environment=sys.prefix)
+    verdict = pt.verify(task, repo)
+    assert (verdict.score, verdict.metrics) == (1, {"best_possible": None})
+
+
+@pytest.mark.parametrize(
+    "toml",
+    [
+        "tool.poetry.dependencies.ours = {path = '../ours'}",
+        "project.dependencies = ['Ours']\ntool.uv.sources.ours = {git = 'https://example.org/a'}",
+    ],
+)
+def test_a_private_package_is_not_looked_for_on_pypi(toml):
+    Path("pyproject.toml").write_text(toml)
+    with pytest.raises(SetupError, match="takes ours from somewhere other than PyPI"):
+        dependencies(Path(), [])
+
+
+def test_a_pattern_takes_new_files_and_unlocks_no_test(repo):
+    task = solver_task(repo, editable="*.py", exclude="old.py")
+    write_files(repo, {"src/new.py": File(b""), "src/new.txt": File(b"")})
+    assert list(task.collect(repo)) == ["src/new.py", "src/solver/__init__.py"]
+
+
+@pytest.mark.parametrize(
+    ("score", "fixed"),
+    [
+        ("python -m solver.old", "src/solver/old.py"),
+        ("cd src/solver && sh run.sh", "src/solver/run.sh"),
+        ("python train.py", "train.py"),
+        ("make time", "Makefile"),
+    ],
+)
+def test_what_a_command_runs_is_fixed_and_the_user_is_told(repo, score, fixed):
+    commit(repo, {"train.py": "", "Makefile": "", "benchmarks/time.py": ""})
+    with pytest.warns(UserWarning, match=f"cannot change {fixed}"):
+        task = solver_task(repo, editable=".", score=score)
+    assert not {fixed, "benchmarks/time.py"} & task.collect(repo).keys()
+    assert fixed in solver_task(repo, editable=fixed, score=score).collect(repo)
+
+
+def test_a_hidden_folder_is_whole_though_only_part_is_committed(repo):
+    (repo / "tests/test_new.py").touch()
+    hidden = solver_task(repo, hidden="tests").folder / "tests"
+    assert sorted(file.name for file in hidden.iterdir()) == ["test_new.py", "test_solver.py"]
 
 
 def test_a_patch_carries_any_bytes_and_any_name():
@@ -356,3 +437,16 @@ def test_check_task_shows_that_a_shared_score_can_be_forged(repo):
     assert result.passed
     assert "WARN an honest program that prints a score as it exits: its made-up" in repr(result)
     assert "scores can be faked" in repr(result).splitlines()[-1]
+
+
+def test_a_submodule_is_there_at_its_recorded_commit_and_cannot_be_changed(repo):
+    library = make_repo({"n.py": "N = 1"}, "library")
+    git(repo, "-c", "protocol.file.allow=always", "submodule", "--quiet", "add", library, "src/lib")
+    commit(repo, {})
+    commit(repo / "src/lib", {"n.py": "N = 2"})
+    task = solver_task(repo)
+    assert (task.workspace / "src/lib/n.py").read_text() == "N = 1"
+    assert "src/lib/n.py" not in task.collect(repo)
+    git(".", "clone", "--quiet", repo, "clone")
+    with pytest.warns(UserWarning, match="git submodule update --init"):
+        solver_task("clone")

@@ -105,6 +105,16 @@ def test_a_closing_summary_destroys_no_work(feedback):
         rehearse(script, count_task(verify=lambda s: 1, submit=name, feedback=feedback))
 
 
+def test_a_summary_does_not_replace_an_earlier_answer():
+    async def script(actor):
+        for answer in ("SELECT 1", "SELECT 2", "I added an index."):
+            await actor("submit", answer=answer)
+        assert (actor.agent.workspace / "a.sql").read_text() == "SELECT 2"
+        assert (actor.agent.workspace / "forum/before-step-0/a.sql").read_text() == "SELECT 1"
+
+    rehearse(script, count_task(verify=lambda s: 1, submit="a.sql", feedback="final"))
+
+
 def test_an_agent_is_told_its_machine_and_its_share(server):
     server.play(call("submit", answer="1"))
     shape = {"teams": 2, "team_size": 2, "max_steps": 1, "max_tokens": 20}
@@ -148,6 +158,7 @@ def test_a_target_ends_the_run_and_a_higher_one_continues_it():
     run = search(hill_task(), teams=2, max_steps=10**6, target=99)
     assert (run.status, set(run.teams["detail"])) == ("finished", {"target"})
     assert run.teams["holdout_score"].max() == run.best.score >= 99
+    assert "Winner" in pt.write_report(run.teams, "report.html").read_text()
     with pytest.raises(SetupError, match="give a higher one"):
         pt.resume(run, max_steps=10**7)
     higher = (run.best.score + 100) / 2
