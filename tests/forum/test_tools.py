@@ -158,7 +158,7 @@ def test_a_target_ends_the_run_and_a_higher_one_continues_it():
     run = search(hill_task(), teams=2, max_steps=10**6, target=99)
     assert (run.status, set(run.teams["detail"])) == ("finished", {"target"})
     assert run.teams["holdout_score"].max() == run.best.score >= 99
-    assert "Winner" in pt.write_report(run.teams, "report.html").read_text()
+    assert "The winner is" in pt.write_report(run.teams, "report.html").read_text()
     with pytest.raises(SetupError, match="give a higher one"):
         pt.resume(run, max_steps=10**7)
     higher = (run.best.score + 100) / 2
