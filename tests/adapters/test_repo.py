@@ -40,6 +40,7 @@ async def after(actor, command):
     return json.loads(await actor("submit"))
 
 
+@pytest.mark.docs
 def test_a_change_becomes_a_patch_and_a_branch_and_nothing_else_is_touched(repo, server, capsys):
     (repo / ".env").write_text("KEY=sk-private")
     (repo / "README.md").write_text("Half an edit.")
@@ -204,6 +205,7 @@ def test_runs_stay_out_of_the_repository(repo, monkeypatch):
     assert runs_folder(solver_task(".", editable=".")) == repo.with_name("solver-runs")
 
 
+@pytest.mark.docs
 def test_the_command_line_runs_a_folder_of_a_repository_and_resumes_it(server, capsys):
     repo = make_repo({f"lib/{name}": text for name, text in SOLVER.items()} | {"other": "x"})
     server.play(call("view", path="."), [CHEAPER, call("submit")])

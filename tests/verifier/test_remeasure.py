@@ -67,6 +67,7 @@ def test_no_gain_is_claimed_and_no_target_met_by_luck(server, answer):
     assert "no gain" in describe(run.best).lower()
 
 
+@pytest.mark.chaos
 def test_a_final_round_that_was_killed_is_held_at_the_resume(server):
     server.play(submit([9, 1]))
     Path("gate").write_text("8")  # one live draw, five for the team and one held out come first
