@@ -43,6 +43,7 @@ lab: setup
 study: setup
 	@mkdir -p runs
 	$(BIN)/papermill nbs/experiments/study.ipynb runs/study.ipynb --no-progress-bar --stdout-file -
+	$(BIN)/papermill nbs/experiments/tournaments.ipynb runs/tournaments.ipynb --no-progress-bar --stdout-file -
 	@# The findings read the package's copy of the data.
 	$(MAKE) export
 	$(BIN)/papermill nbs/findings.ipynb runs/findings.ipynb --no-progress-bar -r figure docs/study.png

@@ -4,11 +4,12 @@
 
 # %% auto #0
 __all__ = ['MAX_BYTES', 'MAX_ENTRIES', 'MAX_DEPTH', 'Files', 'File', 'FileRefused', 'relative', 'write_files', 'remove_files',
-           'freeze', 'remove_tree']
+           'freeze', 'Overlay', 'remove_tree']
 
-# %% ../nbs/01_core/04_files.ipynb #4786446b
+# %% ../nbs/01_core/04_files.ipynb #7e9e3324
 import errno
 import os
+import shutil
 import stat
 import subprocess
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -123,6 +124,21 @@ def freeze(
                 with open(opened, "rb", closefd=False) as stream:
                     files[path] = File(stream.read(info.st_size), bool(info.st_mode & stat.S_IXUSR))
     return dict(sorted(files.items()))
+
+# %% ../nbs/01_core/04_files.ipynb #02d6a876
+@dataclass(frozen=True)
+class Overlay:
+    files: Files
+    removed: tuple[str, ...] = ()
+
+    def lay_on(self, root: Path) -> None:
+        for path in self.removed:
+            with suppress(FileRefused):  # it is not there
+                remove_files(root, [path])
+        for path in self.files:
+            with suppress(FileRefused), _entry(root, path) as (parent, name):
+                shutil.rmtree(name, dir_fd=parent)  # refused unless it is a real folder
+        write_files(root, self.files)
 
 # %% ../nbs/01_core/04_files.ipynb #1204a36d
 def remove_tree(folder: Path) -> None:

@@ -76,14 +76,18 @@ def beats(score: float | None, other: float | None, direction: Direction) -> boo
         return score is not None
     return score > other if direction == "max" else score < other
 
-# %% ../nbs/01_core/10_verdicts.ipynb #3e2e2d64
+# %% ../nbs/01_core/10_verdicts.ipynb #aa0edd54
 @dataclass(frozen=True)
 class Starter:
-    """The starting files. A verdict is None if it was not asked for, or not waited for."""
+    """The starting files. A verdict is None if it was not asked for, or not waited for.
+
+    With `start_from`, `warm` is the same with the earlier best laid over it.
+    """
 
     files: Files
     verdict: Verdict | None = None
     holdout: Verdict | None = None
+    warm: "Starter | None" = None
 
     @property
     def score(self) -> float | None:

@@ -262,7 +262,7 @@ def with_model(provider, work, max_cost=None, **profile):
     """Await `work(model)` on a provider, with no run around it."""
 
     async def connected():
-        resources = Resources(model_calls=8, max_cost=max_cost)
+        resources = Resources(model_calls={"": 8}, max_cost=max_cost)
         async with connect(Profile(**provider.settings | profile), resources) as model:
             return await work(model)
 

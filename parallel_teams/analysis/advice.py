@@ -6,7 +6,7 @@
 __all__ = ['MIN_POOL', 'CONFIDENT', 'CAUTION', 'TEMPERATURE', 'Recommendation', 'by_chance', 'pilot_arms', 'shape', 'percent',
            'recommend']
 
-# %% ../../nbs/10_analysis/05_recommend.ipynb #d025b83e
+# %% ../../nbs/10_analysis/05_recommend.ipynb #a673dec6
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -19,6 +19,7 @@ from markupsafe import Markup
 from .intervals import bounds
 from parallel_teams.analysis.pools import (
     LABELS,
+    SPECIAL,
     TASK,
     UNFINISHED,
     Pool,
@@ -32,7 +33,7 @@ from ..errors import SetupError, whole
 from ..markup import card, join
 from ..verdicts import BETTER
 
-# %% ../../nbs/10_analysis/05_recommend.ipynb #2dc813ff
+# %% ../../nbs/10_analysis/05_recommend.ipynb #0c985236
 MIN_POOL, CONFIDENT, CAUTION = 5, 0.8, 0.1
 
 
@@ -40,7 +41,8 @@ MIN_POOL, CONFIDENT, CAUTION = 5, 0.8, 0.1
 class Recommendation:
     """What to buy. `more_runs` can be passed to `pt.run` as `arms`; `options` has every arm.
 
-    `probability` is None if the pilot holds nothing to compare.
+    `probability` is None if the pilot holds nothing to compare. With a `schedule`, `teams` counts
+    whole runs, and `team_size` the seats of each.
     """
 
     team_size: int
@@ -50,6 +52,7 @@ class Recommendation:
     reasons: tuple[str, ...]
     more_runs: list[dict[str, Any]]
     options: pl.DataFrame = field(compare=False)
+    schedule: str = "fixed"
 
     def __repr__(self) -> str:
         return "\n".join(self.reasons)
@@ -59,15 +62,19 @@ class Recommendation:
         items = (Markup("<li>{}</li>").format(reason) for reason in rest)
         return card(first, [], Markup("<ul>{}</ul>").format(join(items)))
 
-# %% ../../nbs/10_analysis/05_recommend.ipynb #ed4d63d5
+# %% ../../nbs/10_analysis/05_recommend.ipynb #b9a61766
 TEMPERATURE = 1.6
 
 
 def _check_comparable(pools: list[Pool], unit: Unit) -> None:
     # Agents of different models, or with different limits, are not one unit of budget.
-    for name in (*TASK, *(("harness", "model", "limits") if unit == "agents" else ())):
+    for name in (*TASK, "start_from", *(("harness", "model", "limits") * (unit == "agents"))):
         if len(values := {str(pool.labels.get(name)) for pool in pools}) > 1:
-            hint = "" if name in TASK else ', or compare them with unit="dollars" or "agent_hours"'
+            hint = (
+                ""
+                if name in (*TASK, "start_from")
+                else ', or compare them with unit="dollars" or "agent_hours"'
+            )
             raise SetupError(
                 f"The frame has more than one `{name}` ({'; '.join(sorted(values)):.200}). "
                 f"Filter it to one{hint}."
@@ -109,7 +116,7 @@ def _ranked(options: pl.DataFrame, pool: Pool) -> list[dict[str, Any]]:
     safest = next(each for each in ranked if pool.sign * each["cautious"] >= bar)
     return [safest, *(each for each in ranked if each is not safest)]
 
-# %% ../../nbs/10_analysis/05_recommend.ipynb #e7a5ed71
+# %% ../../nbs/10_analysis/05_recommend.ipynb #ecdda319
 def pilot_arms(
     team_sizes: Iterable[int], agents: int, min_teams: int, budget: int, protocols: object = None
 ) -> list[dict[str, Any]]:
@@ -139,7 +146,7 @@ def _missing_runs(ranked: list[dict[str, Any]]) -> list[dict[str, Any]]:
     if len(ranked) == 1:
         agents = best["teams"] * best["team_size"]
         sizes = {1, min(agents, max(2, math.isqrt(agents)))} - {best["team_size"]}
-        runs += [best | {"team_size": size, "teams": MIN_POOL} for size in sizes]
+        runs += [best | {"team_size": size, "teams": MIN_POOL, "schedule": None} for size in sizes]
     elif not runs and best["probability"] < CONFIDENT:
         runs = [each | {"teams": each["pool"]} for each in ranked[:2]]
     return sorted(runs, key=lambda run: run["team_size"])
@@ -147,12 +154,22 @@ def _missing_runs(ranked: list[dict[str, Any]]) -> list[dict[str, Any]]:
 
 def _as_arms(runs: list[dict[str, Any]], options: pl.DataFrame) -> list[dict[str, Any]]:
     varying = [name for name in LABELS if name in options and options[name].n_unique() > 1]
-    names = ["team_size", "teams", "protocol", *varying]
-    return [{name: run[name] for name in names if run.get(name)} for run in runs]
+    names, arms = ["protocol", *(name for name in varying if name not in SPECIAL)], []
+    for run in runs:
+        rest = {name: run[name] for name in names if run.get(name) and name != "team_size"}
+        if run.get("schedule"):
+            arms += [{"budget": run["team_size"], "schedule": run["schedule"], **rest}] * run[
+                "teams"
+            ]
+        else:
+            arms.append({"team_size": run["team_size"], "teams": run["teams"], **rest})
+    return arms
 
-# %% ../../nbs/10_analysis/05_recommend.ipynb #09b91d89
-def shape(teams: int, team_size: int) -> str:
+# %% ../../nbs/10_analysis/05_recommend.ipynb #71d3c119
+def shape(teams: int, team_size: int, schedule: str | None = None) -> str:
     plural = "s" * (teams != 1)
+    if schedule:
+        return f"{teams:,} {schedule}{plural} of {team_size} seats"
     kind = f"solo agent{plural}" if team_size == 1 else f"team{plural} of {team_size}"
     return f"{teams:,} {kind}"
 
@@ -165,7 +182,8 @@ def percent(probability: float) -> str:
 
 def _name(option: dict[str, Any]) -> str:
     details = option["arm"].partition(", ")[2]
-    return shape(option["teams"], option["team_size"]) + (f" ({details})" if details else "")
+    name = shape(option["teams"], option["team_size"], option.get("schedule"))
+    return name + (f" ({details})" if details else "")
 
 
 def _score_text(option: dict[str, Any]) -> str:
@@ -202,7 +220,7 @@ def _evidence(ranked: list[dict[str, Any]], probability: float | None) -> Iterat
     if best.get("harness") == "search":
         yield "These are search agents, so this is no evidence about language models."
 
-# %% ../../nbs/10_analysis/05_recommend.ipynb #78d873d7
+# %% ../../nbs/10_analysis/05_recommend.ipynb #0fb7349b
 def recommend(
     frame: pl.DataFrame, budget: float, *, unit: Unit = "agents", seed: int = 0
 ) -> Recommendation:
@@ -211,6 +229,8 @@ def recommend(
     `frame` has a row for each team of one task. `unit` is as in `selection_curve`.
     """
     pools, notes = gather(frame, seed)
+    if 0 < len(unhinted := [pool for pool in pools if not pool.labels.get("hinted")]) < len(pools):
+        pools, notes = unhinted, [*notes, "Teams that had a hint are left out of this advice."]
     _check_comparable(pools, unit)
     if not (affordable := [pool for pool in pools if teams_for(pool, budget, unit)]):
         cheapest = min(price_of(pool, unit) for pool in pools)
@@ -239,4 +259,5 @@ def recommend(
         notes.append(f"To know more, add to the pilot: {' and '.join(map(_name, more))}.")
     reasons, arms = (headline, *_evidence(ranked, probability), *notes), _as_arms(more, options)
     size, teams = best["team_size"], best["teams"]
-    return Recommendation(size, teams, probability, enough, reasons, arms, options)
+    schedule = best.get("schedule") or "fixed"
+    return Recommendation(size, teams, probability, enough, reasons, arms, options, schedule)

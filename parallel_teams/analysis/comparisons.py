@@ -53,11 +53,12 @@ def marginal_gain(frame: pl.DataFrame, seed: int = 0) -> pl.DataFrame:
         raise SetupError("A marginal gain needs a pool of two teams or more.")
     return result_frame(rows)
 
-# %% ../../nbs/10_analysis/06_comparisons.ipynb #b397a3c7
+# %% ../../nbs/10_analysis/06_comparisons.ipynb #bfd875c3
 def with_solo(pools: list[Pool]) -> Iterator[tuple[Pool, Pool]]:
     """Each pool, with the solo pool to compare it with."""
     for pool in pools:
-        wanted, ignored = pool.labels | {"team_size": 1}, {"protocol": None}
+        plain = dict.fromkeys(pool.labels.keys() & {"schedule", "cuts", "hinted"})
+        wanted, ignored = pool.labels | plain | {"team_size": 1}, {"protocol": None}
         solos = [other for other in pools if other.labels | ignored == wanted | ignored]
         if not solos:
             raise SetupError(f"There are no solo runs to compare with: {pool.labels}.")

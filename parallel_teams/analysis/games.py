@@ -17,8 +17,9 @@ from ..errors import SetupError
 from ..runs.handle import Run, load
 from ..status import Status
 
-# %% ../../nbs/10_analysis/09_games.ipynb #6cc36fe2
+# %% ../../nbs/10_analysis/09_games.ipynb #60d51419
 _ARM = ("game", "fingerprint", "model", "limits", "team_size", "protocol")
+_ALSO = ("schedule", "hinted")
 
 
 def _teams(run: Run) -> pl.DataFrame:
@@ -31,7 +32,7 @@ def _teams(run: Run) -> pl.DataFrame:
     spent = run.journal.filter(pl.col("kind") == "action").group_by("team").len("actions")
     return (
         run.teams.rename({"task": "game"})
-        .select(*_ARM, "team", "status", "legacy_fingerprint")
+        .select(*_ARM, *_ALSO, "team", "status", "legacy_fingerprint")
         .join(best, on="team", how="left", maintain_order="left")
         .join(spent, on="team", how="left", maintain_order="left")
         .with_columns(
@@ -49,11 +50,14 @@ def by_team(*runs: Run | str | Path) -> pl.DataFrame:
     teams = with_current_labels(pl.concat(_teams(load(run)) for run in runs))
     return teams.drop("legacy_fingerprint")
 
-# %% ../../nbs/10_analysis/09_games.ipynb #a4e0413d
+# %% ../../nbs/10_analysis/09_games.ipynb #d09b3dd5
 def summary(teams: pl.DataFrame) -> pl.DataFrame:
     """Means over the rows of `by_team`, with an exact 95% interval for the solve rate."""
     finished = pl.col("status") == Status.FINISHED
-    arms = teams.group_by(_ARM, maintain_order=True).agg(
+    if "schedule" in teams:  # the teams that a halving lets finish are its best
+        finished &= pl.col("schedule") == "fixed"
+    labels = [*_ARM, *(name for name in _ALSO if name in teams and teams[name].n_unique() > 1)]
+    arms = teams.group_by(labels, maintain_order=True).agg(
         pl.col("levels", "rhae", "actions").filter(finished).mean(),
         teams=finished.sum(),
         left_out=(~finished).sum(),

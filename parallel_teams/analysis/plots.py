@@ -134,10 +134,17 @@ def marginal_chart(gains: pl.DataFrame) -> Figure:
     ]
     return _figure(gains, layers, "what one more agent adds", "With 95% bands.")
 
-# %% ../../nbs/10_analysis/12_plots.ipynb #28b2a436
+# %% ../../nbs/10_analysis/12_plots.ipynb #ae4f6c8c
 def _points(teams: pl.DataFrame, budget: int) -> pl.DataFrame:
     kinds = {"live": False} | ({"held out": True} if "holdout_score" in teams else {})
     shape = pl.format("{} \N{MULTIPLICATION SIGN} {}", "teams", "team_size")
+    schedule = pl.col("arm").str.extract("^(halving|tournament)")
+    shape = (
+        pl.when(pl.col("teams") == 1)
+        .then(schedule)
+        .otherwise(pl.format("{} {}s", "teams", schedule))
+        .fill_null(shape)
+    )
     details = pl.col("arm").str.extract(", (.*)").fill_null("")
     return pl.concat(
         selection_curve(teams, [budget], holdout=holdout)

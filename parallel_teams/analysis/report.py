@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PAGE', 'MAX_RUNS', 'PER_ARM', 'Section', 'write_report']
 
-# %% ../../nbs/10_analysis/18_report.ipynb #000e3aef
+# %% ../../nbs/10_analysis/18_report.ipynb #38097ac7
 import io
 import warnings
 from collections.abc import Callable, Iterator
@@ -26,6 +26,7 @@ from .pools import TASK, DataNote, Unit, check_budget, gather
 from .teamwork import teamwork
 from ..errors import SetupError
 from ..markup import diff
+from ..runs.bracket_chart import bracket_chart
 from ..runs.charts import Figure, players
 from ..runs.folder import RunFolder
 from ..runs.winner import describe, find_best, patch_to_show
@@ -137,7 +138,7 @@ def _sections(frame: pl.DataFrame, budget: float, unit: Unit, seed: int) -> Iter
     title = "Tokens for each member, against a solo agent's"
     yield _section(title, lambda: by_arm(comparisons.token_use(frame)))
 
-# %% ../../nbs/10_analysis/18_report.ipynb #cf03c11e
+# %% ../../nbs/10_analysis/18_report.ipynb #3b6bfc0d
 MAX_RUNS, PER_ARM = 3, 30
 
 
@@ -160,6 +161,14 @@ def _run_sections(folder: str, teams: list[int]) -> Iterator[Section]:
     yield _section("Do teams have what they need?", lambda: work.checklist)
 
 
+def _bracket_section(folder: RunFolder, winner: int) -> Iterator[Section]:
+    """The winner's bracket, or else the run's first."""
+    specs = folder.manifest().first_teams
+    if any(spec.bracket is not None for spec in specs):
+        draw = partial(bracket_chart, folder, specs[winner].bracket)
+        yield _section(f"A bracket of {folder.path.name}", draw)
+
+
 def _winner_sections(frame: pl.DataFrame) -> Iterator[Section]:
     """For the first runs whose folders are still there."""
     for folder in (
@@ -171,6 +180,7 @@ def _winner_sections(frame: pl.DataFrame) -> Iterator[Section]:
             if best := find_best(RunFolder(Path(str(folder)))):
                 title, patch = f"The winner of {Path(folder).name}", patch_to_show(best)
                 yield Section(title, describe(best), patch=diff(patch) if patch else "")
+                yield from _bracket_section(RunFolder(Path(str(folder))), best.team)
 
 
 def _teamwork_sections(frame: pl.DataFrame) -> Iterator[Section]:

@@ -32,11 +32,11 @@ from ..runs.handle import Run
 from ..status import Status
 from ..verdicts import Direction
 
-# %% ../../nbs/10_analysis/11_read_scores.ipynb #05d10496
-_WHOLE = ("team_size", "tokens", "input_tokens", "output_tokens", "steps")
+# %% ../../nbs/10_analysis/11_read_scores.ipynb #6cac5936
+_WHOLE = ("team_size", "tokens", "input_tokens", "output_tokens", "steps", "seats", "start_size")
 _REAL = ("score", "holdout_score", "floor", "cost", "seconds", "wait_seconds")
 _CHOICES = {"direction": ("max", "min"), "status": STATUSES}
-KNOWN = {*_WHOLE, *_REAL, *_CHOICES, *LABELS, "history", "team", "seed"}
+KNOWN = {*_WHOLE, *_REAL, *_CHOICES, *LABELS, "history", "team", "seed", "bracket"}
 
 
 class _Options(Checked):
@@ -76,7 +76,7 @@ def _column_indexes(sheet: Sheet, columns: Mapping[str, str | None]) -> dict[str
         warnings.warn(f"{sheet.path} is read as solo runs. {note}", DataNote, stacklevel=4)
     return places
 
-# %% ../../nbs/10_analysis/11_read_scores.ipynb #22e7c50d
+# %% ../../nbs/10_analysis/11_read_scores.ipynb #52798997
 def _value(name: str, cell: str, mark: str) -> Any:
     if not (text := clean_text(cell)):
         return None
@@ -112,7 +112,7 @@ def _rows(sheet: Sheet, options: _Options) -> Iterator[dict[str, Any]]:
                     question = f"is {value!r} the same `{name}` as {other!r}?"
                     raise sheet.error(at, f"{question} Spell it one way.")
         has_floor = options.floor is not None or row.get("floor") is not None
-        left_out = row.get("status") in (Status.FAILED, Status.QUEUED)
+        left_out = row.get("status") in (Status.FAILED, Status.QUEUED, Status.PRUNED)
         if row["score"] is None and not (has_floor or left_out):
             raise sheet.error(
                 at,

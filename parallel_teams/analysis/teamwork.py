@@ -73,7 +73,17 @@ def _as_text(mean: float | None, low: float | None, high: float, teams: int, of:
     spread = "" if low is None or short(low) == short(high) else f" ({short(low)} to {short(high)})"
     return short(mean) + spread + (f", in {teams} of {of} teams" if teams < of else "")
 
-# %% ../../nbs/10_analysis/17_teamwork.ipynb #8320598d
+# %% ../../nbs/10_analysis/17_teamwork.ipynb #0dd18ca2
+_KIND = ("model", "limits", "tuning")
+
+
+def _arm_names(teams: pl.DataFrame) -> pl.Expr:
+    varying = (name for name in ("protocol", *_KIND) if teams[name].n_unique() > 1)
+    special = pl.col("schedule").replace("fixed", None), pl.when("hinted").then(pl.lit("hinted"))
+    size = pl.format("teams of {}", "team_size")
+    return pl.concat_str(size, *varying, *special, separator=", ", ignore_nulls=True)
+
+
 class TeamworkFrames:
     """The frames of a `Teamwork`."""
 
@@ -81,11 +91,10 @@ class TeamworkFrames:
         self._run, self._folder, self._all_teams = run, RunFolder(run.path), run.teams
         self._manifest = self._folder.manifest()
         self.clock = "step" if self._manifest.largest.harness == "search" else "seconds"
-        chosen = self._all_teams.filter(pl.col("team_size") > 1, pl.col("steps") > 0)
-        self._arm = pl.format("teams of {}", "team_size")
-        if self._all_teams["protocol"].n_unique() > 1:
-            self._arm = pl.format("{}, {}", self._arm, "protocol")
-        chosen = chosen.select("team", "team_size", "protocol", arm=self._arm)
+        self._all_teams = self._all_teams.with_columns(arm=_arm_names(self._all_teams))
+        size = pl.col("team_size")
+        chosen = self._all_teams.filter(size > 1, size == pl.col("start_size"), pl.col("steps") > 0)
+        chosen = chosen.select("team", "team_size", "protocol", "arm")
         self.arms = chosen["arm"].unique(maintain_order=True).to_list()
         if teams is not None:
             if absent := set(teams := list(teams)) - set(self._all_teams["team"]):
@@ -163,8 +172,14 @@ class TeamworkFrames:
     @cached_property
     def race(self) -> pl.DataFrame:
         """One team's `lead` over the best of as many solo agents, at each budget for an agent."""
-        leads = team_costs.team_leads(self._all_teams, self._submissions, self._run.steps)
-        return leads.with_columns(arm=self._arm)
+        plain = self._all_teams.filter(~pl.col("hinted"), schedule="fixed")
+        kinds = [each for each in plain.partition_by(_KIND) if each["team_size"].n_unique() > 1]
+        leads, shape, steps = [], ["team_size", "protocol"], self._run.steps
+        for teams in [each for each in kinds if 1 in each["team_size"]] or [plain.clear()]:
+            found = team_costs.team_leads(teams.drop("arm"), self._submissions, steps)
+            names = teams.select(*shape, "arm").unique()
+            leads.append(found.drop("arm", strict=False).join(names, shape, maintain_order="left"))
+        return pl.concat(leads)
 
     @property
     def overtaking(self) -> pl.DataFrame:
@@ -245,14 +260,15 @@ def teamwork(
     """How a run's teams worked: all, those in `teams`, or the first `per_arm` of each arm."""
     return Teamwork(load(run), teams, per_arm)
 
-# %% ../../nbs/10_analysis/17_teamwork.ipynb #b77acd5c
+# %% ../../nbs/10_analysis/17_teamwork.ipynb #dc85c0be
 def _pilots(parent: Path, plan: Manifest) -> Iterator[RunFolder]:
     for path in sorted(runs_in(parent)):
         with suppress(SetupError, OSError):
             found = (folder := RunFolder(path)).manifest()
             both = found, plan.comparable_to(found)
             kinds = {(each.fingerprint, each.largest.harness, each.largest.model) for each in both}
-            if len(kinds) == 1 and folder.status() == Status.FINISHED:
+            plain = not (found.start_from or found.cuts or found.arm_tuning)
+            if len(kinds) == 1 and plain and folder.status() == Status.FINISHED:
                 yield folder
 
 

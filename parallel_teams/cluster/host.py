@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ReplicatedStore', 'HostService', 'build_id', 'main']
 
-# %% ../../nbs/11_cluster/04_host.ipynb #d7648ce3
+# %% ../../nbs/11_cluster/04_host.ipynb #3f17f81d
 import asyncio
 import hashlib
 import socket
@@ -27,6 +27,7 @@ from ..files import Files, remove_tree
 from ..hardware import ALL_GPUS, visible_gpus
 from ..plugins import PACKAGE_FOLDER
 from ..runs.backend import check_machine, open_context, play_team, run_event_loop
+from ..settings import TeamSpec
 from ..store.database import Store
 from ..store.rows import Row
 from ..team.run import init_workspaces
@@ -58,7 +59,7 @@ class ReplicatedStore(Store):
             if self._commit:
                 self.forward(self._commit)
 
-# %% ../../nbs/11_cluster/04_host.ipynb #794e625b
+# %% ../../nbs/11_cluster/04_host.ipynb #788e8165
 class HostService:
     def __init__(self, rpc: RpcChannel, scratch: Path, cleanup: AsyncExitStack) -> None:
         self._rpc, self._scratch, self._cleanup = rpc, scratch, cleanup
@@ -83,7 +84,7 @@ class HostService:
     ) -> Starter | None:
         """Check this machine, open the context, and say what the starter scores here."""
         task, settings = bundle.unpack(self._scratch / "task")
-        self._settings, self._specs = settings, settings.teams
+        self._settings = settings
         check_machine(task, settings, visible_gpus(ALL_GPUS)[: task.gpus] if task.gpus else ())
         resources = RemoteResources(self._rpc, verifiers)
         context = open_context(task, settings, resources, [self._scratch, *hidden])
@@ -93,7 +94,7 @@ class HostService:
     async def draw(self, files: Files) -> float | None:
         return await self._context.verifier.draw(files)
 
-    async def play(self, team: int, gpu_names: str) -> None:
+    async def play(self, team: int, spec: TeamSpec, gpu_names: str) -> None:
         """Play a team on from what has been uploaded to its folder."""
         (home := self._scratch / "teams" / str(team)).mkdir(parents=True, exist_ok=True)
         sender, sending = FolderSender(home / "agents", "agents"), asyncio.Lock()
@@ -103,13 +104,15 @@ class HostService:
                 await sender.send(lambda chunks: self._rpc.request("save_chunks", team, chunks))
                 await self._rpc.request("end_checkpoint", team)
 
-        spec, gpus = self._specs[team], visible_gpus(gpu_names) if gpu_names else ()
+        gpus = visible_gpus(gpu_names) if gpu_names else ()
         context = replace(self._context, gpus=gpus, checkpoint=checkpoint)
         if (home / "agents").exists():
             await asyncio.to_thread(sender.mark_synced)
-        await asyncio.to_thread(init_workspaces, context.sandbox, home / "agents", spec.size)
         with closing(ReplicatedStore.create(home / "team.db")) as store:
             store.forward = lambda rows: self._rpc.notify("append_rows", team, rows)
+            await init_workspaces(spec, store, home / "agents", context)
+            if spec.newcomers:  # their workspaces must be whole in the run folder before they play
+                await checkpoint()
             async with asyncio.TaskGroup() as group:
                 job = group.create_task(play_team(team, spec, self._settings, store, home, context))
                 ended: object = False

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ActorCall', 'PING_SECONDS', 'SILENT_PINGS', 'host_proxy_class', 'HostClient']
 
-# %% ../../nbs/11_cluster/05_host_client.ipynb #cccd686f
+# %% ../../nbs/11_cluster/05_host_client.ipynb #1e081dfc
 import asyncio
 import os
 import selectors
@@ -14,7 +14,7 @@ import sqlite3
 import subprocess
 import sys
 import tempfile
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
@@ -25,10 +25,12 @@ from .task_bundle import TaskBundle
 from ..errors import SetupError, describe_error
 from ..files import Files, remove_tree
 from ..processes import race
-from ..resources import Resources
+from ..resources import Hint, Resources
 from ..runs.folder import RunFolder
 from ..runs.starter import save_starter
+from ..settings import TeamSpec
 from ..status import StopReason
+from ..store import queries
 from ..store.database import Store
 from ..store.rows import Row
 
@@ -98,7 +100,7 @@ def _copy_store(path: Path, folder: Path) -> None:
     with closing(Store(path)) as store:
         store.copy_to(folder / path.name)
 
-# %% ../../nbs/11_cluster/05_host_client.ipynb #9263a84b
+# %% ../../nbs/11_cluster/05_host_client.ipynb #a75f4527
 PING_SECONDS, SILENT_PINGS = 5, 24
 
 
@@ -129,10 +131,19 @@ class HostClient:
                 await asyncio.wait_for(self._rpc.request("ping"), PING_SECONDS / 2)
             await asyncio.sleep(PING_SECONDS / 2)
 
+    async def _forward_hints(self) -> None:
+        sent: Sequence[Hint] = ()
+        while True:
+            if self._ready and len(hints := self._resources.hints()) > len(sent):
+                self._rpc.notify("set_hints", sent := hints)
+            await asyncio.sleep(0.1)
+
     async def run(self) -> None:
         """Returns when the host has ended, or its node is lost."""
         server = ResourceServer(self._rpc, self._resources, self.name)
-        await race(self._rpc.run(), race(server.serve(), self._heartbeat()))
+        await race(
+            self._rpc.run(), race(server.serve(), race(self._heartbeat(), self._forward_hints()))
+        )
 
     async def _upload(self, sender: FolderSender) -> None:
         await sender.send(lambda chunks: self._rpc.request("upload", chunks))
@@ -157,7 +168,7 @@ class HostClient:
             ) from None
         self._ready = True
 
-    async def play(self, team: int, store: Store, gpus: str = "") -> None:
+    async def play(self, team: int, spec: TeamSpec, store: Store, gpus: str = "") -> None:
         """Play a team on from `store` and its last checkpoint. May raise `ConnectionLost`."""
         home, self._stores[team] = self._folder.team(team), store
         try:
@@ -166,9 +177,16 @@ class HostClient:
                 with tempfile.TemporaryDirectory() as scratch:
                     await asyncio.to_thread(_copy_store, home / "team.db", Path(scratch))
                     await self._upload(FolderSender(Path(scratch), f"teams/{team}"))
+            if (
+                spec.newcomers
+            ):  # one who has yet to play may have half a workspace, and gets a new one
+                for agent in {move.agent for move in spec.newcomers} - queries.used(store).keys():
+                    if (workspace := home / "agents" / str(agent)).exists():
+                        await asyncio.to_thread(remove_tree, workspace)
             if (home / "agents").exists():
                 await self._upload(FolderSender(home / "agents", f"teams/{team}/agents"))
-            await self._rpc.request("play", team, gpus)
+            self._rpc.notify("set_hints", self._resources.hints())
+            await self._rpc.request("play", team, spec, gpus)
         except RemoteError as error:
             self._resources.stop(StopReason.FAILED, f"On {self.name}: {error}")
         finally:

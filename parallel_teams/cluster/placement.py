@@ -4,15 +4,16 @@
 
 # %% auto #0
 __all__ = ['RESERVE_SECONDS', 'SHUTDOWN_SECONDS', 'BACKOFF_SECONDS', 'NO_NODE_SECONDS', 'MAX_FAULTS', 'Placement', 'HostPool',
-           'Scheduler', 'open_cluster']
+           'Placer', 'open_cluster']
 
-# %% ../../nbs/11_cluster/08_placement.ipynb #d2f70dfb
+# %% ../../nbs/11_cluster/08_placement.ipynb #c42d38d1
 import asyncio
 import sys
 import time
 from collections import Counter, defaultdict
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, closing, suppress
+from dataclasses import replace
 
 from . import resource_requests as requests
 from .host_client import HostClient
@@ -24,10 +25,10 @@ from ..files import Files
 from ..resources import Resources
 from ..runs.backend import Backend
 from ..runs.folder import RunFolder
-from ..settings import Settings
-from ..status import Status, StopReason
+from ..settings import Settings, TeamSpec
+from ..status import AT_CUT, Status, StopReason
 from ..task import Task
-from ..team.run import requeued
+from ..team.run import ROLLED_BACK, requeued
 
 # %% ../../nbs/11_cluster/08_placement.ipynb #4da30d03
 RESERVE_SECONDS, SHUTDOWN_SECONDS, BACKOFF_SECONDS = 10, 30, 15
@@ -100,21 +101,21 @@ class HostPool:
             supervisor.cancel()
         await asyncio.gather(*supervisors, return_exceptions=True)
 
-# %% ../../nbs/11_cluster/08_placement.ipynb #6d426fab
+# %% ../../nbs/11_cluster/08_placement.ipynb #457e015f
 NO_NODE_SECONDS, MAX_FAULTS = 600, 3
 Placement = tuple[HostClient, Reservation]
 
 
-class Scheduler:
+class Placer:
     def __init__(self, pool: HostPool) -> None:
-        self._pool, self._specs = pool, pool.settings.teams
+        self._pool = pool
         self._queue, self._waiting = asyncio.Lock(), 0
         self._judge: HostClient | None = None
 
-    async def _place(self, size: int, held: AsyncExitStack) -> Placement | None:
+    async def _place(self, spec: TeamSpec, held: AsyncExitStack) -> Placement | None:
         pool, resources, last_usable = self._pool, self._pool.resources, time.monotonic()
-        amounts = requests.team_request(pool.task, size)
-        while not resources.closed:
+        amounts = requests.team_request(pool.task, size := spec.size)
+        while not resources.closed_to(spec.arm):
             if pool.ready:
                 reservation = await held.enter_async_context(reserve(amounts, [*pool.ready], 2))
                 if reservation and (host := pool.ready.get(reservation.node_id)):
@@ -129,20 +130,20 @@ class Scheduler:
                 resources.stop(StopReason.FAILED, f"{cause} Mend the cluster, and resume the run.")
         return None
 
-    async def play(self, team: int) -> None:
+    async def play(self, team: int, spec: TeamSpec) -> None:
         while True:
             async with AsyncExitStack() as held:
                 self._waiting += 1
                 async with self._queue:
-                    found = await self._place(self._specs[team].size, held)
+                    found = await self._place(spec, held)
                 self._waiting -= 1
-                if not found or await self._play_on(team, *found):
+                if not found or await self._play_on(team, spec, *found):
                     return
 
     async def draw(self, files: Files) -> float | None:
         """Timings from two machines cannot be compared, so the whole final round is on one."""
         while not (self._judge or self._pool.ready):
-            await self._pool.grow(min(spec.size for spec in self._specs), 1)
+            await self._pool.grow(min(spec.size for spec in self._pool.settings.teams), 1)
             await asyncio.sleep(1)
         self._judge = self._judge or next(iter(self._pool.ready.values()))
         try:
@@ -152,18 +153,22 @@ class Scheduler:
             self._pool.resources.stop(StopReason.FAILED, cause)
             return await asyncio.Future()  # the round is about to be cancelled
 
-    async def _play_on(self, team: int, host: HostClient, reservation: Reservation) -> bool:
+    async def _play_on(
+        self, team: int, spec: TeamSpec, host: HostClient, reservation: Reservation
+    ) -> bool:
         """False if the node was lost before the team had ended."""
         print(f"Team {team} is on {host.name}.", file=sys.stderr)
         with closing(self._pool.folder.open_store(team)) as store:
             with suppress(ConnectionLost):
-                await host.play(team, store, await reservation.gpus())
+                await host.play(team, spec, store, await reservation.gpus())
                 return True
             if (event := store.last_event()) and event.status == Status.RUNNING:
                 store.append(requeued(store, event, from_checkpoint=True))
+            elif event and event.detail == AT_CUT:  # its last checkpoint may not have arrived
+                store.append(replace(event, detail=ROLLED_BACK))
             return bool(event and not event.ending.status.live)
 
-# %% ../../nbs/11_cluster/08_placement.ipynb #21d47e11
+# %% ../../nbs/11_cluster/08_placement.ipynb #f03cace3
 @asynccontextmanager
 async def open_cluster(
     folder: RunFolder, task: Task, settings: Settings, resources: Resources
@@ -180,5 +185,5 @@ async def open_cluster(
             raise SetupError(pool.refusals[0])
         if not pool.ready:
             print("The cluster has no room free. Teams will start when it has.", file=sys.stderr)
-        scheduler = Scheduler(pool)
-        yield Backend(scheduler.play, scheduler.draw)
+        placer = Placer(pool)
+        yield Backend(placer.play, placer.draw)

@@ -27,7 +27,7 @@ def _amounts(needs: Needs) -> dict[str, float]:
 def team_request(task: Task, size: int) -> Amounts:
     return {name: round(size * each, 2) for name, each in (IDLE_AGENT | _amounts(task)).items()}
 
-# %% ../../nbs/11_cluster/06_resource_requests.ipynb #b1dfef01
+# %% ../../nbs/11_cluster/06_resource_requests.ipynb #34354a8a
 def verifier_count(node: Amounts, task: Task, settings: Settings) -> int:
     shares = [node.get(name, 0) / 4 // each for name, each in _amounts(task.verifier).items()]
     fitting = int(min(shares, default=node.get("CPU", 0)))
@@ -56,7 +56,7 @@ def _describe(amounts: Amounts) -> str:
 
 
 def check_fit(nodes: Collection[Amounts], task: Task, settings: Settings) -> None:
-    size = max(arm.team_size for arm in settings.arms)
+    size = settings.largest_team
     if not any(fits(node, task, settings, size) for node in nodes):
         largest = max(nodes, key=lambda node: (bool(node.get("GPU")), node.get("CPU", 0)))
         raise SetupError(
@@ -64,4 +64,6 @@ def check_fit(nodes: Collection[Amounts], task: Task, settings: Settings) -> Non
             f"node's verifiers it needs {_describe(_total(largest, task, settings, size))}. The "
             f"largest node has {_describe(largest)}. Use smaller teams, fewer `verifiers` or "
             "larger nodes, or lower the task's needs."
+            + " With fewer `cuts`, a tournament ends in smaller teams."
+            * bool(settings.brackets)
         )

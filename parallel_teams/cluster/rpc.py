@@ -5,20 +5,20 @@
 # %% auto #0
 __all__ = ['BACKLOG_BYTES', 'ConnectionLost', 'RemoteError', 'RpcChannel', 'socket_channel', 'RemoteResources', 'ResourceServer']
 
-# %% ../../nbs/11_cluster/01_rpc.ipynb #09c13b9c
+# %% ../../nbs/11_cluster/01_rpc.ipynb #8167197f
 import asyncio
 import itertools
 import logging
 import pickle
 import socket
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Any
 
 from ..errors import SetupError, describe_error
 from ..processes import race
-from ..resources import Bill, OutOfMoney, Resources
+from ..resources import Bill, Hint, OutOfMoney, Resources
 from ..status import StopReason
 
 # %% ../../nbs/11_cluster/01_rpc.ipynb #b80c9fe0
@@ -133,31 +133,43 @@ def socket_channel(sock: socket.socket) -> RpcChannel:
     sock.setblocking(False)
     return RpcChannel(lambda: loop.sock_recv(sock, 2**20), lambda b: loop.sock_sendall(sock, b))
 
-# %% ../../nbs/11_cluster/01_rpc.ipynb #4d41830f
+# %% ../../nbs/11_cluster/01_rpc.ipynb #15f06975
 class RemoteResources(Resources):
     """A node's view of the run's resources."""
 
     def __init__(self, rpc: RpcChannel, verifiers: int) -> None:
         super().__init__(verifiers=verifiers)
         self._rpc, self._ids = rpc, itertools.count()
-        rpc.register(super().stop)
+        rpc.register(super().stop, self.set_hints)
+
+    def set_hints(self, hints: Sequence[Hint]) -> None:
+        self.hints = lambda: hints
 
     @asynccontextmanager
-    async def reserve(self, dollars: float | None) -> AsyncIterator[Bill]:
-        """Lease money, or a model slot if `dollars` is None."""
+    async def _lease(
+        self, service: str | None, dollars: float, arm: int | None
+    ) -> AsyncIterator[Bill]:
+        """Lease a slot of a `service`, or else money."""
         lease, bill = next(self._ids), Bill(0.0)
         try:
-            await self._rpc.request("acquire", lease, dollars)
-            bill.dollars = dollars or 0.0
+            await self._rpc.request("acquire", lease, service, dollars, arm)
+            bill.dollars = dollars
             yield bill
         finally:
             self._rpc.notify("release", lease, bill.dollars)
 
     @asynccontextmanager
+    async def reserve(self, dollars: float, arm: int | None = None) -> AsyncIterator[Bill]:
+        async with self._lease(None, dollars, arm) as bill:
+            yield bill
+
+    @asynccontextmanager
     async def slot(self, service: str) -> AsyncIterator[float]:
         asked = time.monotonic()
         await self._rpc.drain()  # search agents can write faster than the runner records
-        async with self.reserve(None) if service == "model" else super().slot(service):
+        async with (
+            super().slot(service) if service == "verifier" else self._lease(service, 0, None)
+        ):
             yield time.monotonic() - asked
 
     async def on_record(self) -> None:
@@ -173,7 +185,7 @@ class RemoteResources(Resources):
         self._rpc.notify("stop", reason, cause)
         super().stop(reason, cause)
 
-# %% ../../nbs/11_cluster/01_rpc.ipynb #4d66723c
+# %% ../../nbs/11_cluster/01_rpc.ipynb #952c089f
 class ResourceServer:
     """Leases the run's resources to one node."""
 
@@ -184,14 +196,16 @@ class ResourceServer:
         rpc.register(self.acquire, self.release, self.on_record, self.stop)
         rpc.register(resources.pause, resources.charge)
 
-    async def acquire(self, lease: int, dollars: float | None) -> None:
+    async def acquire(
+        self, lease: int, service: str | None, dollars: float, arm: int | None
+    ) -> None:
         async def hold(resource: AbstractAsyncContextManager[object]) -> None:
             async with resource as self._held[lease]:
                 answered.set()
                 await asyncio.Future()
 
         answered, resources = asyncio.Event(), self._resources
-        wanted = resources.slot("model") if dollars is None else resources.reserve(dollars)
+        wanted = resources.slot(service) if service else resources.reserve(dollars, arm)
         holder = self._holders[lease] = asyncio.create_task(hold(wanted))
         holder.add_done_callback(lambda _: answered.set())
         await answered.wait()

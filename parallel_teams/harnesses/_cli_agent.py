@@ -5,13 +5,13 @@
 # %% auto #0
 __all__ = ['MAX_CRASHES', 'MAX_RESULT', 'CliAgent', 'check_cli', 'serve_cli']
 
-# %% ../../nbs/07_other_harnesses/06_cli_agent.ipynb #cdcc4d8c
+# %% ../../nbs/07_other_harnesses/06_cli_agent.ipynb #f546d410
 import asyncio
 import json
 import logging
 from collections import deque
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
 from importlib.util import find_spec
 
 from ..errors import SetupError
@@ -38,7 +38,7 @@ from ..store.rows import MessageRow
 from ..task import Task
 from ..team.agent import Agent, Harness, Message, Usage
 
-# %% ../../nbs/07_other_harnesses/06_cli_agent.ipynb #05debbe0
+# %% ../../nbs/07_other_harnesses/06_cli_agent.ipynb #6b297a73
 MAX_CRASHES = 3
 MAX_RESULT = 40_000  # bytes. A program may cut a longer one, and the store must have what was seen
 
@@ -104,7 +104,7 @@ class CliAgent:
         messages = await session.request()
         if session.summarising and self._summarised:
             raise CliFailed("asked for two summaries in a row")
-        if self._agent.step == 1:
+        if not self._sent:
             _record_instructions(self._agent, session.instructions, self._history)
         ceiling = size_of([messages, self._fields]) + TEMPLATE_TOKENS
         if self._counted and messages[: len(self._sent)] == self._sent:
@@ -137,9 +137,8 @@ def _record_instructions(agent: Agent, instructions: Sequence[str], history: His
     if theirs and queries.message_count(store, agent.number) == 2:
         store.append(MessageRow(agent.number, 0, json.dumps({"role": "system", "content": theirs})))
 
-# %% ../../nbs/07_other_harnesses/06_cli_agent.ipynb #6e005633
+# %% ../../nbs/07_other_harnesses/06_cli_agent.ipynb #d406c557
 def check_cli(task: Task, settings: Settings) -> None:
-    assert settings.profile
     harness = f'harness="{settings.harness}"'
     if not (find_spec("mcp") and find_spec("mcp_types")):  # the second came with version 2
         raise SetupError(f"{harness} needs version 2 of the MCP SDK: pip install '.[codex]'")
@@ -163,28 +162,35 @@ async def _try_out(sessions: SessionFactory, task: Task, settings: Settings) -> 
 
 @asynccontextmanager
 async def serve_cli(
-    program: Program, task: Task, settings: Settings, resources: Resources
+    program: Program | Mapping[str, Program], task: Task, settings: Settings, resources: Resources
 ) -> AsyncIterator[Harness]:
+    """A `program` that is set up differently for each model is given by the profile's name."""
     from parallel_teams.harnesses._cli_gateway import open_gateway
 
     async def work(agents: Sequence[Agent]) -> None:
         async with asyncio.TaskGroup() as group:
             for agent in agents:
-                group.create_task(
-                    run_agent(agent, CliAgent(agent, model, sessions).play(), resources)
-                )
+                member = CliAgent(agent, *served[agent.team.spec.profile_of(agent.number)])
+                group.create_task(run_agent(agent, member.play(), resources))
 
-    assert settings.profile
-    with private_folder() as folder:
-        async with connect(settings.profile, resources) as model, open_gateway() as gateway:
-            if model.profile.tool_calls == "json":  # a local model's is known only now
-                raise SetupError(
-                    f"{program.name} needs a model with native tool calls, and "
-                    f'{settings.profile.model} has tool_calls="json". Use harness="llm".'
-                )
-            window = None if (room := model.window.room) is None else max(room, 512)
-            sessions = SessionFactory(program, gateway, folder, window)
-            await _try_out(sessions, task, settings)
-            native = NativeCalls(every_tool(task, settings))
-            await probe(model, lambda: native, settings)
-            yield Harness(work)
+    async def serve(name: str, program: Program) -> tuple[Model, SessionFactory]:
+        model = await held.enter_async_context(connect(settings.models[name], resources, name))
+        if model.profile.tool_calls == "json":  # a local model's is known only now
+            raise SetupError(
+                f"{program.name} needs a model with native tool calls, and "
+                f'{settings.models[name].model} has tool_calls="json". Use harness="llm".'
+            )
+        window = None if (room := model.window.room) is None else max(room, 512)
+        await _try_out(sessions := SessionFactory(program, gateway, folder, window), task, settings)
+        native = NativeCalls(every_tool(task, settings))
+        await probe(model, lambda: native, settings.for_model(name))
+        return model, sessions
+
+    async with AsyncExitStack() as held:
+        folder = held.enter_context(private_folder())
+        gateway = await held.enter_async_context(open_gateway())
+        programs = (
+            program if isinstance(program, Mapping) else dict.fromkeys(settings.models, program)
+        )
+        served = {name: await serve(name, each) for name, each in programs.items()}
+        yield Harness(work)

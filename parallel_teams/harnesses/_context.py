@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['MAX_FILTERED', 'History', 'as_text', 'compact', 'put_notes', 'recover']
 
-# %% ../../nbs/06_agent_loop/10_context.ipynb #c10c07e2
+# %% ../../nbs/06_agent_loop/10_context.ipynb #44675709
 import itertools
 import json
 import logging
+import re
 from collections.abc import Iterable
 from typing import Self
 
@@ -115,7 +116,7 @@ async def _summary(
             return str(reply.message.get("content") or "").strip(), reply.usage
     return "", Usage()
 
-# %% ../../nbs/06_agent_loop/10_context.ipynb #0fb984e8
+# %% ../../nbs/06_agent_loop/10_context.ipynb #5024bdee
 def _forum_position(agent: Agent) -> str:
     if not (titles := agent.team.forum.titles(agent.number)) or "list_posts" not in agent.tools:
         return ""
@@ -148,7 +149,8 @@ def put_notes(agent: Agent, history: History, keep_from: int, notes: str) -> Non
     """Replace the steps before `keep_from` with the facts from the store, and `notes`."""
     best = "unknown" if agent.best_score is None else agent.best_score
     facts = agent.team.prompts.say("compacted", best=best, forum=_forum_position(agent))
-    _put(agent, history, keep_from, f"{facts}\n\n{notes}")
+    hints = (re.sub(r"\n\s*\n", "\n", row.text) for row in agent.heard if row.kind == "hint")
+    _put(agent, history, keep_from, "\n".join([facts, *hints]) + f"\n\n{notes}")
 
 
 def _put(agent: Agent, history: History, keep_from: int, note: str) -> None:

@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['MAX_FAILURES', 'Conversation', 'run_agent', 'replaceable_prompts', 'check_model', 'every_tool']
 
-# %% ../../nbs/06_agent_loop/11_conversation.ipynb #1d7253f0
+# %% ../../nbs/06_agent_loop/11_conversation.ipynb #3fda5abb
 import asyncio
+import json
 import logging
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Iterator
 
 from .. import plugins
 from ._context import History
@@ -27,6 +28,7 @@ from ..team.agent import Agent, Message, Usage
 from ..team.file_tools import Image
 from ..team.prompts import Prompts, catalogue, check_replacements
 from ..team.toolbox import BUILT_IN, toolbox
+from ..verdicts import SIGN
 
 # %% ../../nbs/06_agent_loop/11_conversation.ipynb #352ab7af
 MAX_FAILURES = 10
@@ -108,25 +110,50 @@ def _tell(agent: Agent, history: History, message: Message) -> None:
     agent.record([message])
     history.add(agent.step, [message])
 
-# %% ../../nbs/06_agent_loop/11_conversation.ipynb #6e9bc991
+# %% ../../nbs/06_agent_loop/11_conversation.ipynb #c6c005ea
+def _circumstances(agent: Agent) -> Iterator[str]:
+    """What an agent is told at its start about its money, its schedule and its files."""
+    team, spec, say = agent.team, agent.team.spec, agent.team.prompts.say
+    if spec.share:
+        yield say("share", dollars=f"{spec.share:.2f}")
+    if spec.until < 1:
+        yield say("cuts", shares=", ".join(f"{cut:.0%}" for cut in spec.cuts if cut >= spec.until))
+    if (move := spec.move_of(agent.number)) and (best := team.store.submission(move.submission)):
+        yield say("handover", agent=best.agent, score=f"{best.score:.6g}")
+        if "read_post" in agent.tools and (titles := team.forum.titles(agent.number)):
+            sign = SIGN[team.task.direction]
+            titles.sort(
+                key=lambda t: (t.author_score is not None, sign * (t.author_score or 0), t.id)
+            )
+            best_first = (
+                f"{t.id}, {json.dumps(t.title, ensure_ascii=False)}" for t in titles[:-4:-1]
+            )
+            yield say("handover.forum", count=team.forum.count, titles="; ".join(best_first))
+    elif agent.head_start:
+        yield say("warm")
+
+
 def _begin(agent: Agent, tool_format: ToolFormat) -> History:
     team, fields_size = agent.team, size_of(tool_format.fields)
     if history := History.recorded(team.store, agent.number, fields_size):
         if agent.step in history.steps:
             _close_step(agent, tool_format, history)
+            if news := agent.announcements():
+                _tell(agent, history, {"role": "user", "content": "\n\n".join(news)})
         return history
     prompts, role = team.prompts, agent.role
     begin = "begin.repo" if team.task.origin else "begin"
     nudge = prompts.nudge(role, team.size, "play" if team.task.interactive else begin)
     identity = prompts.say("identity", number=agent.number, nudge=nudge)
-    identity += f" {prompts.say('share', dollars=f'{team.share:.2f}')}" if team.share else ""
+    identity = " ".join(filter(None, [identity, *_circumstances(agent)]))
     starter = team.scoreboard.goals.starter
+    starter = starter and (starter.warm or starter)
     rules = prompts.system(
         team.task, role, team.size, tool_format.guide, starter.score if starter else None
     )
     system = {"role": "system", "content": rules}
     opening = {"role": "user", "content": identity + agent.footer()}
-    agent.record([system, opening])
+    agent.record([system, opening], opening=True)
     return History(system, opening, fields_size)
 
 
@@ -141,7 +168,7 @@ def _close_step(agent: Agent, tool_format: ToolFormat, history: History) -> None
     if not calls and not answers:
         _tell(agent, history, {"role": "user", "content": _go_on(agent)})
 
-# %% ../../nbs/06_agent_loop/11_conversation.ipynb #5f34ddd5
+# %% ../../nbs/06_agent_loop/11_conversation.ipynb #9dd69125
 async def run_agent(agent: Agent, work: Awaitable[None], resources: Resources) -> None:
     """Await one agent's `work`, and record why it ended."""
     try:
@@ -151,6 +178,7 @@ async def run_agent(agent: Agent, work: Awaitable[None], resources: Resources) -
     except ModelError as error:
         everyone = error.fault == Fault.FATAL
         cause = "gave out" if everyone else f"keeps refusing agent {agent.number}"
+        cause += f" ({name})" if (name := agent.team.spec.profile_of(agent.number)) else ""
         agent.stop_reason = StopReason.REFUSED
         agent.problem = (
             f"The model's provider {cause}. {error.hint} Then resume the run.\nIt said: {error}"
@@ -161,7 +189,7 @@ async def run_agent(agent: Agent, work: Awaitable[None], resources: Resources) -
             resources.stop(StopReason.FAILED, agent.problem)
     await agent.leave(StopReason.RETIRED)
 
-# %% ../../nbs/06_agent_loop/11_conversation.ipynb #722bc917
+# %% ../../nbs/06_agent_loop/11_conversation.ipynb #a2998246
 def replaceable_prompts(settings: Settings, task: Task | None = None) -> dict[str, str]:
     """Every prompt that this run's user can replace, by name."""
     protocols = [*map(settings.protocol, plugins.names("protocol")), *settings.own_protocols]
@@ -169,9 +197,9 @@ def replaceable_prompts(settings: Settings, task: Task | None = None) -> dict[st
 
 
 def check_model(task: Task, settings: Settings) -> None:
-    assert settings.profile
     check_replacements(settings.prompts, replaceable_prompts(settings, task))
-    check_profile(settings.profile)
+    for profile in settings.models.values():
+        check_profile(profile)
 
 
 def every_tool(task: Task, settings: Settings) -> tuple[Tool, ...]:

@@ -30,7 +30,7 @@ def neighbour(point: Point, rng: np.random.Generator, always: int | None = None)
     scale = 10 ** rng.uniform(-2.5, -0.3)
     return np.clip(point + moved * rng.normal(0, scale, point.size), 0, 1)
 
-# %% ../../nbs/07_other_harnesses/01_search_agent.ipynb #c08d437f
+# %% ../../nbs/07_other_harnesses/01_search_agent.ipynb #7a7ca29d
 def lines_of(result: str) -> Iterator[dict[str, Any]]:
     return (json.loads(line) for line in result.split("\n") if line.startswith("{"))
 
@@ -42,10 +42,13 @@ class SearchAgent:
         self.answer = ""  # the best that it holds, as JSON
         self.score: float | None = None
         self.speciality: int | None = None
+        self.random_starts = RANDOM_STARTS
         self.failures = 0  # attempts since the last gain
         self._calls: list[tuple[str, str, str]] = []
 
     def recall(self) -> None:
+        if (start := self.agent.head_start) and (answer := start.files.get(self.task.submit[0])):
+            self.random_starts *= not self.take(answer.content.decode(), start.score)
         rows = queries.messages(self.agent.team.store, self.agent.number)
         messages = (json.loads(row.message) for row in rows)
         for asked in messages:
@@ -93,7 +96,7 @@ class SearchAgent:
         if self.task.move:
             moved = self.task.move(None if lost else json.loads(self.answer), self.score, self.rng)
             return json.dumps({name: float(moved[name]) for name in self.task.space})
-        if lost or self.agent.step <= RANDOM_STARTS:
+        if lost or self.agent.step <= self.random_starts:
             return self.answer_at(self.rng.random(len(self.low)))
         return self.answer_at(neighbour(self.point_of(self.answer), self.rng, self.speciality))
 

@@ -179,7 +179,7 @@ def write_reply(step: int, text: str, calls: Sequence[ToolCall], usage: Usage) -
     ]
     return "".join(f"event: {event['type']}\ndata: {json.dumps(event)}\n\n" for event in events)
 
-# %% ../../nbs/07_other_harnesses/07_codex.ipynb #0cbe7cfa
+# %% ../../nbs/07_other_harnesses/07_codex.ipynb #4923770f
 @dataclass
 class Codex:
     program: Path
@@ -217,8 +217,10 @@ def check(task: Task, settings: Settings) -> None:
 
 @asynccontextmanager
 async def serve(task: Task, settings: Settings, resources: Resources) -> AsyncIterator[Harness]:
-    assert settings.profile
     program = await asyncio.to_thread(find_codex)
-    prompt = await asyncio.to_thread(system_prompt, program, settings.profile.model)
-    async with serve_cli(Codex(program, prompt), task, settings, resources) as harness:
+    programs = {
+        name: Codex(program, await asyncio.to_thread(system_prompt, program, profile.model))
+        for name, profile in settings.models.items()
+    }
+    async with serve_cli(programs, task, settings, resources) as harness:
         yield harness

@@ -5,12 +5,12 @@
 # %% auto #0
 __all__ = ['NEARLY_FULL', 'check', 'agent_loop', 'serve']
 
-# %% ../../nbs/06_agent_loop/12_loop.ipynb #2c1cac3e
+# %% ../../nbs/06_agent_loop/12_loop.ipynb #3dea8bf3
 import asyncio
 import json
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
-from functools import cache
+from collections.abc import AsyncIterator, Coroutine, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+from functools import cache, partial
 
 from ._context import compact, recover
 from ._conversation import Conversation, check_model, every_tool, run_agent
@@ -53,33 +53,42 @@ async def agent_loop(agent: Agent, model: Model, tool_format: ToolFormat) -> Non
             conversation.record_result(call, result)
         await conversation.end_step()
 
-# %% ../../nbs/06_agent_loop/12_loop.ipynb #757676a5
+# %% ../../nbs/06_agent_loop/12_loop.ipynb #71401a1e
 check = check_model
 
 
 @asynccontextmanager
 async def serve(task: Task, settings: Settings, resources: Resources) -> AsyncIterator[Harness]:
-    assert settings.profile
-    local, prompts = settings.profile.local, Prompts(settings.prompts)
+    prompts, models = Prompts(settings.prompts), dict[str, Model]()
 
     @cache
-    def format_for(tools: tuple[Tool, ...], kind: str | None) -> ToolFormat:
-        native = kind != "json"
-        return NativeCalls(tools) if native else JsonCalls(tools, task.space, local, prompts)
+    def format_for(name: str, tools: tuple[Tool, ...], kind: str | None) -> ToolFormat:
+        local = settings.models[name].local
+        return (
+            JsonCalls(tools, task.space, local, prompts) if kind == "json" else NativeCalls(tools)
+        )
+
+    def loop_of(agent: Agent) -> Coroutine[None, None, None]:
+        model = models[name := agent.team.spec.profile_of(agent.number)]
+        tools, kind = tuple(agent.tools.values()), model.profile.tool_calls
+        for row in queries.messages(agent.team.store, agent.number, limit=1):
+            # The trial call of a resume may have found another way than the first did.
+            began_so = format_for(name, tools, "json").guide in json.loads(row.message)["content"]
+            kind = "json" if began_so else "native"
+        agent.sees_images = model.sees_images
+        return agent_loop(agent, model, format_for(name, tools, kind))
 
     async def work(agents: Sequence[Agent]) -> None:
         async with asyncio.TaskGroup() as group:
             for agent in agents:
-                tools, kind = tuple(agent.tools.values()), model.profile.tool_calls
-                for row in queries.messages(agent.team.store, agent.number, limit=1):
-                    # The trial call of a resume may have found another way than the first did.
-                    began_so = format_for(tools, "json").guide in json.loads(row.message)["content"]
-                    kind = "json" if began_so else "native"
-                tool_format, agent.sees_images = format_for(tools, kind), model.sees_images
-                loop = agent_loop(agent, model, tool_format)
-                group.create_task(run_agent(agent, loop, resources))
+                group.create_task(run_agent(agent, loop_of(agent), resources))
 
-    async with connect(settings.profile, resources) as model:
-        tools = every_tool(task, settings)
-        await probe(model, lambda: format_for(tools, model.profile.tool_calls), settings)
+    def trial_format(name: str) -> ToolFormat:
+        return format_for(name, every_tool(task, settings), models[name].profile.tool_calls)
+
+    async with AsyncExitStack() as connected:
+        for name, profile in settings.models.items():
+            models[name] = await connected.enter_async_context(connect(profile, resources, name))
+        for name, model in models.items():
+            await probe(model, partial(trial_format, name), settings.for_model(name))
         yield Harness(work)

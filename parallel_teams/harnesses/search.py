@@ -167,14 +167,14 @@ async def work(agents: Sequence[Agent], options: Options) -> None:
                 for member in members:
                     member.record()
 
-# %% ../../nbs/07_other_harnesses/02_search.ipynb #dd095df0
+# %% ../../nbs/07_other_harnesses/02_search.ipynb #0116712a
 def check(task: Task, settings: Settings) -> None:
     if not task.space:
         raise SetupError(
             f"The search agent needs a numeric answer, and {task.name!r} declares no [space]. "
             'Add one, as in `x = [0, 10]`, or use harness="llm".'
         )
-    if not (settings.limits.max_steps or settings.limits.minutes):
+    if not all(each.max_steps or each.minutes for each in map(settings.limits_of, settings.arms)):
         raise SetupError("Search agents use no tokens or money, so set max_steps or minutes.")
     for role in (role for protocol in settings.team_protocols for role in protocol.roles):
         if role.tools and not policy_for([function.__name__ for function in role.tools]):

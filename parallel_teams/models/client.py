@@ -6,7 +6,7 @@
 __all__ = ['PLAIN_MAX_TOKENS', 'THINKING_MAX_TOKENS', 'OLLAMA_CONTEXT', 'TEMPLATE_TOKENS', 'IMAGE_TOKENS', 'PATIENCE_SECONDS',
            'measure', 'size_of', 'Window', 'Reply', 'Endpoint', 'Model']
 
-# %% ../../nbs/06_agent_loop/04_model.ipynb #6d1cca9d
+# %% ../../nbs/06_agent_loop/04_model.ipynb #3b0b061a
 import asyncio
 import json
 import logging
@@ -29,8 +29,8 @@ from parallel_teams.models.request import (
     request_fields,
     split_output_cap,
 )
-from ..resources import Resources
-from ..settings import Profile
+from ..resources import Resources, model_service
+from ..settings import RUN_MODEL, Profile
 from ..team.agent import Message, Usage
 
 # %% ../../nbs/06_agent_loop/04_model.ipynb #b249b143
@@ -91,7 +91,7 @@ class Window:
         self.fit(lambda tokens: tokens < before)
         return self.max_tokens < before
 
-# %% ../../nbs/06_agent_loop/04_model.ipynb #ea5fe377
+# %% ../../nbs/06_agent_loop/04_model.ipynb #bee5a43d
 @dataclass(frozen=True)
 class Reply:
     """`message` is empty if the provider sent none at all."""
@@ -111,7 +111,9 @@ class Endpoint:
         key: str | None = None,
         listing: Mapping[str, Any] = {},
         complete: Callable[..., Awaitable[None]] = complete,
+        name: str = RUN_MODEL,
     ) -> None:
+        self._service = model_service(name)
         self.profile, self.resources, self._key, self._complete = profile, resources, key, complete
         self.pricing, self.window = Pricing(profile, listing), Window(profile, listing)
         self.sees_images = (
@@ -123,12 +125,8 @@ class Endpoint:
         self, request: dict[str, Any], input_ceiling: int, max_tokens: int, caller: Caller
     ) -> Reply:
         resources, response = self.resources, Response()
-        async with (
-            resources.slot("model"),
-            resources.reserve(
-                ceiling := self.pricing.ceiling(input_ceiling, max_tokens) or 0.0
-            ) as bill,
-        ):
+        ceiling = self.pricing.ceiling(input_ceiling, max_tokens) or 0.0
+        async with resources.slot(self._service), resources.reserve(ceiling, caller.arm) as bill:
             if resources.stop_asked:
                 bill.dollars = 0.0
                 await asyncio.Future()  # the team is about to be cancelled
@@ -138,7 +136,7 @@ class Endpoint:
                 with caller.in_flight():
                     await self._send(response, request, max_tokens)
             except ModelError as error:
-                resources.pause("model", min(error.retry_after, PATIENCE_SECONDS))
+                resources.pause(self._service, min(error.retry_after, PATIENCE_SECONDS))
                 billed = self.pricing.usage(response, max_tokens).cost
                 bill.dollars = ceiling * error.maybe_billed if billed is None else billed
                 caller.charge(bill.dollars - ceiling)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['check_profile', 'warn_if_retired', 'connect']
 
-# %% ../../nbs/06_agent_loop/08_connect.ipynb #42d6c9eb
+# %% ../../nbs/06_agent_loop/08_connect.ipynb #15cf94cc
 import os
 import socket
 import sys
@@ -22,7 +22,7 @@ from .local import check_local, serve_local
 from .prices import find_listing
 from .request import load_litellm
 from ..resources import Resources
-from ..settings import Profile, with_variables
+from ..settings import RUN_MODEL, Profile, with_variables
 
 # %% ../../nbs/06_agent_loop/08_connect.ipynb #f5cd9e2f
 def check_profile(profile: Profile) -> None:
@@ -46,7 +46,7 @@ def check_profile(profile: Profile) -> None:
                 "Start the server, or correct the address."
             ) from None
 
-# %% ../../nbs/06_agent_loop/08_connect.ipynb #ae24f9b7
+# %% ../../nbs/06_agent_loop/08_connect.ipynb #6c2a1c45
 def _key(profile: Profile) -> str | None:
     litellm = load_litellm()
     try:
@@ -74,12 +74,14 @@ def warn_if_retired(name: str, listing: Mapping[str, Any]) -> None:
 
 
 @asynccontextmanager
-async def connect(profile: Profile, resources: Resources) -> AsyncIterator[Model]:
+async def connect(
+    profile: Profile, resources: Resources, name: str = RUN_MODEL
+) -> AsyncIterator[Model]:
     """The profile's model, with a server behind it if it is a local one."""
     if profile.local:
         async with serve_local(profile) as (served, local_key):
-            yield Model(served, resources, local_key)
+            yield Model(served, resources, local_key, name=name)
     else:
         key, listing = _key(profile), find_listing(profile)
         warn_if_retired(profile.model, listing)
-        yield Model(profile, resources, key, listing)
+        yield Model(profile, resources, key, listing, name=name)

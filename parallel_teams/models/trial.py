@@ -19,7 +19,7 @@ from ..resources import OutOfMoney
 from ..settings import Settings
 from ..team.agent import Message
 
-# %% ../../nbs/06_agent_loop/09_trial_call.ipynb #f39f37ed
+# %% ../../nbs/06_agent_loop/09_trial_call.ipynb #063e2667
 _UNPRICED = {"fallbacks", "context_window_fallback_dict", "models", "web_search_options"}
 
 
@@ -40,7 +40,7 @@ def check_cap(model: Model, settings: Settings) -> None:
         for name in _UNPRICED & {*profile.extra, *profile.extra.get("extra_body", ())}:
             raise SetupError(f"max_cost cannot cover what {name} would cost. Remove it from extra.")
         model.window.fit(lambda tokens: 10 * (model.pricing.ceiling(4000, tokens) or 0) <= cap)
-    agents = min(settings.agents, settings.max_live_agents or settings.agents)
+    agents = min(settings.agents, settings.live_agents or settings.agents)
     slower = "Agents will queue. That makes the run longer, and is not counted in `minutes`."
     if cap and (each := reservation()) and 1 <= cap / each < min(agents, profile.calls_at_once):
         fit = f"A call reserves ${each:.2f} or more, so max_cost allows {int(cap / each)} at once"

@@ -6,10 +6,11 @@
 __all__ = ['T', 'stores', 'read_stores', 'submissions', 'journal', 'posts', 'transcript', 'last_sign', 'run_seconds', 'spent',
            'steps', 'agents', 'stuck_agents', 'starter_of', 'measurement_of', 'teams']
 
-# %% ../../nbs/09_runs/03_frames.ipynb #0076fe0b
+# %% ../../nbs/09_runs/03_frames.ipynb #ea179462
 import json
 import time
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
 from typing import Any, TypeVar
@@ -19,6 +20,7 @@ from pydantic import TypeAdapter
 
 from .folder import Manifest, RunFolder
 from .starter import STARTER, load_starter
+from ..settings import TeamSpec
 from ..status import HELD, Ending, Status, StopReason, unrecorded_ending
 from ..store import queries, summaries
 from ..store.database import DamagedStore, Store
@@ -98,7 +100,7 @@ def transcript(folder: RunFolder, team: int, agent: int) -> list[dict[str, Any]]
     with closing(Store(folder.store(team))) as store:
         return [json.loads(row.message) for row in queries.messages(store, agent)]
 
-# %% ../../nbs/09_runs/03_frames.ipynb #0f50dcbe
+# %% ../../nbs/09_runs/03_frames.ipynb #56c1010a
 def last_sign(folder: RunFolder) -> float:
     """The Unix time of a dead run's last record."""
 
@@ -122,10 +124,11 @@ def run_seconds(folder: RunFolder) -> float:
     return sum(end - event.time for event, end in spans if event.status == Status.RUNNING)
 
 
-def spent(folder: RunFolder) -> float:
-    """The most that the run's model calls can have cost so far. It needs every store."""
-    teams = (summaries.spent(store) for _, store in stores(folder) if store)
-    return float(sum(teams) + sum(event.cost or 0 for event in folder.events(everything=True)))
+def spent(folder: RunFolder, arm: int | None = None) -> float:
+    """The most that the model calls of the run, or of one arm, can have cost so far."""
+    specs, events = folder.manifest().first_teams, folder.events(everything=True) * (arm is None)
+    own = (store for team, store in stores(folder) if store and arm in (None, specs[team].arm))
+    return float(sum(map(summaries.spent, own)) + sum(event.cost or 0 for event in events))
 
 
 def _priced(frame: pl.DataFrame, folder: RunFolder, tokens: pl.Expr) -> pl.DataFrame:
@@ -140,7 +143,7 @@ def steps(folder: RunFolder) -> pl.DataFrame:
     frame = frame.with_columns(pl.col("tools").str.json_decode(pl.List(pl.String)))
     return _priced(frame, folder, pl.col("input_tokens") + pl.col("output_tokens"))
 
-# %% ../../nbs/09_runs/03_frames.ipynb #cdcb1df7
+# %% ../../nbs/09_runs/03_frames.ipynb #3bdda950
 _USED = {"steps": int, "tokens": int, "cost": float}
 
 
@@ -155,15 +158,18 @@ def agents(folder: RunFolder) -> pl.DataFrame:
         scores, used, reasons = found.get(team, ({}, {}, {}))
         unused = [0, None, None] if team in damaged else [0, 0, 0.0]
         for n in range(spec.size):
-            rows.append((team, n, scores.get(n), *used.get(n, unused), reasons.get(n)))
+            move, model = spec.move_of(n), spec.models[n] if spec.models else None
+            about = reasons.get(n), model, move and move.cut
+            rows.append((team, n, scores.get(n), *used.get(n, unused), *about))
     schema = {"team": int, "agent": int, "score": float, **_USED, "stop_reason": str}
+    schema |= {"model": str, "joined": int}
     return _priced(pl.DataFrame(rows, schema=schema, orient="row"), folder, pl.col("tokens"))
 
 
 def stuck_agents(folder: RunFolder) -> pl.DataFrame:
     """The agents that gave up before their limits, and that a resume tries again."""
-    reason = pl.col("stop_reason")
-    return agents(folder).filter((reason == StopReason.RETIRED) | (reason == StopReason.REFUSED))
+    stuck = pl.col("stop_reason").is_in([StopReason.RETIRED, StopReason.REFUSED])
+    return agents(folder).filter(stuck, ~pl.col("team").is_in(list(folder.manifest().pruned)))
 
 
 def _progress(store: Store | None, folder: RunFolder, since: float | None) -> tuple[Ending, float]:
@@ -181,7 +187,7 @@ def _progress(store: Store | None, folder: RunFolder, since: float | None) -> tu
     seconds = store.seconds() if status == Status.RUNNING else event.seconds
     return unrecorded_ending(status, failure), seconds
 
-# %% ../../nbs/09_runs/03_frames.ipynb #ab4ca76e
+# %% ../../nbs/09_runs/03_frames.ipynb #0c7d7b51
 _MEASUREMENT = TypeAdapter(Measurement)
 
 
@@ -214,24 +220,43 @@ def measurement_of(store: Store) -> Measurement | None:
     return _MEASUREMENT.validate_json(fresh.measurement) if fresh and fresh.measurement else None
 
 
+def _schedule_labels(manifest: Manifest) -> Iterator[dict[str, Any]]:
+    """For each entry of the manifest's arms: its bracket, and what else makes it another kind."""
+    teams, seats = Counter[int | None](), Counter[int | None]()
+    for count, spec in manifest.arms:
+        teams[spec.bracket] += count
+        seats[spec.bracket] += count * spec.size
+    for _, spec in manifest.arms:
+        row: dict[str, Any] = {"schedule": spec.schedule, "start_size": spec.size}
+        if (bracket := spec.bracket) is not None:
+            shares = ", ".join(f"{share:.3g}" for share in spec.cuts)
+            cuts = f"{teams[bracket]} teams, keeping {spec.keep:.3g} at {shares}"
+            if made := sum(c.bracket == bracket for c in manifest.cuts[: manifest.extended_after]):
+                cuts += f", extended after cut {made}"
+            row |= {"bracket": bracket, "seats": seats[bracket], "cuts": cuts}
+        yield row | {"start_from": manifest.start_from and f"from {manifest.start_from.digest}"}
+
+
 def _labels(folder: RunFolder, manifest: Manifest) -> pl.DataFrame:
     """For each team, the columns that say what it is a sample of."""
     rows, starter = [], starter_of(folder)
     floor = starter.score if manifest.floor is None else manifest.floor
     found = starter.best_possible if manifest.origin else None
     best_possible = found if manifest.best_possible is None else manifest.best_possible
-    for count, spec in manifest.arms:
+    for (count, spec), own in zip(manifest.arms, _schedule_labels(manifest), strict=True):
         row = manifest.model_dump(include={"task", "fingerprint", "direction"})
         row |= {"harness": spec.harness, "model": spec.model, "isolation": manifest.isolation}
         row |= {"folder": str(folder.path), "limits": _label(spec.limits.given)}
-        row |= {"tuning": _label(manifest.tuning), "floor": floor, "seed": manifest.seed}
+        tuning = manifest.arm_tuning.get(spec.arm, manifest.tuning)
+        row |= {"tuning": _label(tuning), "floor": floor, "seed": manifest.seed}
         row |= manifest.model_dump(include={"max_cost", "legacy_fingerprint"})
         row |= {"legacy_tuning": _label(manifest.legacy_tuning), "best_possible": best_possible}
-        rows += [row] * count
+        rows += [row | dict.fromkeys(["schedule", "bracket", "seats", "cuts"]) | own] * count
     numbers = {"floor": float, "seed": int, "max_cost": float, "best_possible": float}
+    numbers |= dict.fromkeys(["bracket", "seats", "start_size"], int)
     return pl.DataFrame(rows, schema={name: numbers.get(name, str) for name in rows[0]})
 
-# %% ../../nbs/09_runs/03_frames.ipynb #61e9c81b
+# %% ../../nbs/09_runs/03_frames.ipynb #ac9c2e7f
 _TEAM = {"team": int, "team_size": int, "protocol": str, "status": str, "score": float}
 _TEAM |= {"holdout_score": float, **_USED, "input_tokens": int, "output_tokens": int}
 _TEAM |= {"unsettled_cost": float, "seconds": float, "wait_seconds": float}
@@ -241,7 +266,19 @@ _TEAM |= {
     "starter_score": float,
     "score_low": float,
     "score_high": float,
+    "progress": float,
+    "pruned_at": float,
+    "hinted": bool,
 }
+
+
+def _fraction(spec: TeamSpec, row: Mapping[str, Any]) -> float:
+    """How far a team is towards the first of its limits, with what its seats had used elsewhere."""
+    steps = row["steps"] + sum(move.steps for move in spec.newcomers)
+    tokens = (row["tokens"] or 0) + sum(move.tokens for move in spec.newcomers)
+    used = {"minutes": row["seconds"] / 60, "max_steps": steps / spec.size}
+    used["max_agent_tokens"] = tokens / spec.size
+    return float(min(1, max((used[n] / most for n, most in spec.limits.given.items()), default=0)))
 
 
 def teams(folder: RunFolder) -> pl.DataFrame:
@@ -260,14 +297,18 @@ def teams(folder: RunFolder) -> pl.DataFrame:
         row["score_low"], row["score_high"] = fresh.interval if fresh else (None, None)
         beside_it = fresh.starter_score if fresh else None
         row["starter_score"] = starter.score if beside_it is None else beside_it
+        row["hinted"] = bool(store and summaries.hint_readers(store))
         return row | {"history": _history(store, manifest, seconds)}
 
-    found, damaged = read_stores(folder, read)
+    (found, damaged), pruned = read_stores(folder, read), manifest.pruned
     for team, spec in enumerate(manifest.teams):
         row = found.get(team) or read(None)
         row |= {"team": team, "team_size": spec.size, "protocol": spec.protocol}
         stepless = max(0, row["held_seconds"] - row["model_wait_seconds"] / spec.size)
         row["wait_seconds"] = row["wait_seconds"] / spec.size + stepless
+        row |= {"progress": _fraction(spec, row), "pruned_at": None}
+        if cut := pruned.get(team):  # the cut's record says so, and its store is left as it was
+            row |= {"status": Status.PRUNED, "detail": None, "pruned_at": cut.share}
         if team in damaged:
             row |= {"status": Status.FAILED, "detail": damaged[team], "tokens": None, "cost": None}
         rows.append([row[column] for column in _TEAM])

@@ -5,44 +5,57 @@
 # %% auto #0
 __all__ = ['STARTER', 'save_starter', 'load_starter']
 
-# %% ../../nbs/09_runs/02_starter.ipynb #ee197b62
+# %% ../../nbs/09_runs/02_starter.ipynb #44aab84c
 import json
 from contextlib import closing
 
 from .folder import RunFolder
 from ..store import queries
 from ..store.database import Store
-from ..store.rows import HoldoutRow, SubmissionRow, pack_files
+from ..store.rows import HoldoutRow, Row, SubmissionRow, pack_files
 from ..verdicts import Starter, Verdict
 
-# %% ../../nbs/09_runs/02_starter.ipynb #44891ecb
+# %% ../../nbs/09_runs/02_starter.ipynb #c67e3d02
 STARTER, _UNSCORED = "starter.db", "unscored"
+
+
+def _rows(id: int, starter: Starter) -> list[Row]:
+    (index, blobs), verdict = pack_files(starter.files), starter.verdict or Verdict()
+    status = verdict.status if starter.verdict else _UNSCORED
+    about = verdict.feedback, json.dumps(verdict.metrics), index
+    rows: list[Row] = [SubmissionRow(id, 0, 0, 0.0, status, verdict.score, 0.0, *about), *blobs]
+    if held := starter.holdout:
+        rows.append(HoldoutRow(id, held.status, held.score, held.feedback, "{}"))
+    return rows + (_rows(id + 1, starter.warm) if starter.warm else [])
 
 
 def save_starter(folder: RunFolder, starter: Starter | None) -> None:
     if not starter or (folder.path / STARTER).exists():
         return
     (draft := folder.path / "starter.draft").unlink(missing_ok=True)
-    (index, blobs), verdict = pack_files(starter.files), starter.verdict or Verdict()
-    status = verdict.status if starter.verdict else _UNSCORED
-    about = verdict.feedback, json.dumps(verdict.metrics), index
     with closing(Store.create(draft)) as store:
-        store.append(SubmissionRow(1, 0, 0, 0.0, status, verdict.score, 0.0, *about), *blobs)
-        if held := starter.holdout:
-            store.append(HoldoutRow(1, held.status, held.score, held.feedback, "{}"))
+        store.append(*_rows(1, starter))
     draft.rename(folder.path / STARTER)
 
 
 def load_starter(folder: RunFolder, with_files: bool = False) -> Starter | None:
     """None for a run that has no record of its starter."""
-    if not (folder.path / STARTER).exists():
-        return None
-    with closing(Store(folder.path / STARTER)) as store:
-        row, held = store.submission(1), queries.holdout(store, 1)
-        assert row
-        verdict = Verdict(row.score, row.feedback, json.loads(row.metrics))
+
+    def read(id: int) -> Starter | None:
+        if not (row := store.submission(id)):
+            return None
+        verdict, held = (
+            Verdict(row.score, row.feedback, json.loads(row.metrics)),
+            queries.holdout(store, id),
+        )
         return Starter(
             store.files(row.files) if with_files else {},
             None if row.status == _UNSCORED else verdict,
             Verdict(held.score) if held else None,
+            read(id + 1),
         )
+
+    if not (folder.path / STARTER).exists():
+        return None
+    with closing(Store(folder.path / STARTER)) as store:
+        return read(1)

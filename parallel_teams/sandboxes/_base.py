@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['environment_path', 'build_environment', 'Sandbox', 'starting_files', 'covers', 'make_sandbox']
 
-# %% ../../nbs/03_sandboxes/02_sandbox.ipynb #30824eb4
+# %% ../../nbs/03_sandboxes/02_sandbox.ipynb #be6a997f
 import subprocess
 import sys
 import tempfile
@@ -19,7 +19,7 @@ from typing import Any, Self
 from .. import plugins
 from ..cache import cache_folder, cached, digest_of
 from ..errors import SetupError
-from ..files import File, FileRefused
+from ..files import File, FileRefused, Overlay
 from ..hardware import Gpu, for_an_agent, visible_gpus
 from ..processes import kill_tree
 from ._quotas import QuotaMonitor
@@ -66,7 +66,7 @@ def _install(path: Path, requirements: Sequence[str]) -> None:
             f"that this machine can reach a package index.\n{done.stderr[-1500:]}"
         )
 
-# %% ../../nbs/03_sandboxes/02_sandbox.ipynb #92900161
+# %% ../../nbs/03_sandboxes/02_sandbox.ipynb #d865c08c
 class Sandbox(ABC):
     """A recipe for confined processes. Each `start` makes a fresh sandbox from it."""
 
@@ -161,15 +161,17 @@ class Sandbox(ABC):
         self.kill(process)
 
 
-def starting_files(sandbox: Sandbox) -> dict[str, File] | None:
+def starting_files(sandbox: Sandbox, warm: Overlay | None = None) -> dict[str, File] | None:
     """What a new workspace holds of a submission, or None if that could not be submitted.
 
     An image or a repository is then refused, since every submission would be invalid.
     """
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         sandbox.init_workspace(workspace := Path(scratch, "workspace"))
+        task = sandbox.task
         try:
-            return (task := sandbox.task).present(workspace)
+            (warm or Overlay({})).lay_on(workspace)
+            return task.present(workspace)
         except FileRefused as why:
             if not (task.workdir or task.origin):
                 return None

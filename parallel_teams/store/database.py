@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['R', 'SUBMITTED', 'DamagedStore', 'Store']
 
-# %% ../../nbs/02_store/02_store.ipynb #711c182f
+# %% ../../nbs/02_store/02_store.ipynb #0c2b0022
 import json
 import sqlite3
 from collections.abc import Iterable, Iterator
@@ -21,6 +21,7 @@ from parallel_teams.store.rows import (
     BlobRow,
     EntryRow,
     EventRow,
+    HeardRow,
     RemeasuredRow,
     Row,
     SubmissionRow,
@@ -56,9 +57,10 @@ def _insert(kind: type[Row]) -> str:
 
 _INSERTS = {kind: _insert(kind) for kind in Row.__subclasses__()}
 
-# %% ../../nbs/02_store/02_store.ipynb #29626ca2
+# %% ../../nbs/02_store/02_store.ipynb #54faeac6
 R = TypeVar("R", bound=Row)
 SUBMITTED = "submitted"  # the status of an event that stands for a submission on its way
+_LATER = EntryRow, RemeasuredRow, HeardRow  # the tables that format 1 lacks
 _DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_CANTOPEN)
 
 
@@ -82,7 +84,7 @@ def _naming(path: Path) -> Iterator[None]:
             raise DamagedStore(path, error) from None
         raise
 
-# %% ../../nbs/02_store/02_store.ipynb #7cbd869d
+# %% ../../nbs/02_store/02_store.ipynb #eb7268ed
 class Store:
     """One team's records. `Store(path)` reads them, and `Store.create(path)` starts a new file."""
 
@@ -99,7 +101,7 @@ class Store:
             raise DamagedStore(path, "it is cut short")
         check_format(version, path)
         there = {name for (name,) in self.rows("SELECT name FROM sqlite_master")}
-        if new := [_table(kind) for kind in (EntryRow, RemeasuredRow) if kind.table not in there]:
+        if new := [_table(kind) for kind in _LATER if kind.table not in there]:
             script = "".join(f"CREATE {'' if writable else 'TEMP'} {table}" for table in new)
             upgrade = f"BEGIN; {script} PRAGMA user_version = {FORMAT}; COMMIT;"
             self._db.executescript(upgrade if writable else f"PRAGMA temp_store = MEMORY; {script}")

@@ -4,14 +4,21 @@
 
 # %% auto #0
 __all__ = ['last_id', 'posts', 'post_titles', 'posts_seen', 'journal', 'messages', 'message_count', 'last_compaction',
-           'messages_from', 'input_tokens', 'Used', 'used', 'ever_stopped', 'scored_ids', 'first_scored', 'finalists',
-           'holdout', 'records_of_step']
+           'messages_from', 'input_tokens', 'Used', 'used', 'heard', 'best_score_by', 'ever_stopped', 'scored_ids',
+           'first_scored', 'finalists', 'holdout', 'records_of_step']
 
-# %% ../../nbs/02_store/03_queries.ipynb #678b39e7
+# %% ../../nbs/02_store/03_queries.ipynb #b142fb43
 from typing import NamedTuple
 
 from .database import Store
-from .rows import EntryRow, HoldoutRow, MessageRow, PostRow, SubmissionRow
+from parallel_teams.store.rows import (
+    EntryRow,
+    HeardRow,
+    HoldoutRow,
+    MessageRow,
+    PostRow,
+    SubmissionRow,
+)
 from ..verdicts import Direction
 
 # %% ../../nbs/02_store/03_queries.ipynb #9747c109
@@ -63,7 +70,7 @@ def input_tokens(store: Store, agent: int, after: int) -> dict[int, int | None]:
     query = "SELECT step, input_tokens FROM steps WHERE agent = ? AND step > ?"
     return dict(store.rows(query, [agent, after]))
 
-# %% ../../nbs/02_store/03_queries.ipynb #8b7e8610
+# %% ../../nbs/02_store/03_queries.ipynb #21ccb9db
 class Used(NamedTuple):
     steps: int = 0
     tokens: int = 0
@@ -75,6 +82,17 @@ def used(store: Store) -> dict[int, Used]:
     query = """SELECT agent, max(step), total(input_tokens + output_tokens), total(cost)
         FROM steps GROUP BY agent"""
     return {agent: Used(steps, int(n), cost) for agent, steps, n, cost in store.rows(query)}
+
+
+def heard(store: Store) -> list[HeardRow]:
+    return store.select(HeardRow, "ORDER BY rowid")
+
+
+def best_score_by(store: Store, direction: Direction, seconds: float) -> float | None:
+    """The team's best score among the submissions that it had made by then."""
+    query = f"SELECT {'max' if direction == 'max' else 'min'}(score) FROM scored WHERE seconds <= ?"
+    score: float | None = store.rows(query, [seconds])[0][0]
+    return score
 
 
 def ever_stopped(store: Store) -> list[int]:

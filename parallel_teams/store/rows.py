@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['FORMAT', 'Row', 'EventRow', 'ExitRow', 'StepRow', 'MessageRow', 'ChargeRow', 'SubmissionRow', 'SupersededRow',
-           'HoldoutRow', 'RemeasuredRow', 'PostRow', 'ReadRow', 'EntryRow', 'BlobRow', 'pack_files', 'column_types',
-           'check_format']
+           'HoldoutRow', 'RemeasuredRow', 'PostRow', 'ReadRow', 'EntryRow', 'HeardRow', 'BlobRow', 'pack_files',
+           'column_types', 'check_format']
 
 # %% ../../nbs/02_store/01_rows.ipynb #3e1d6b69
 import hashlib
@@ -96,7 +96,7 @@ class ChargeRow(Row):
     agent: int
     dollars: float
 
-# %% ../../nbs/02_store/01_rows.ipynb #eaf6cf18
+# %% ../../nbs/02_store/01_rows.ipynb #9629159a
 @dataclass(frozen=True)
 class SubmissionRow(Row):
     table = "submissions"
@@ -177,6 +177,19 @@ class EntryRow(Row):
     seconds: float
     kind: str
     fields: str
+
+
+@dataclass(frozen=True)
+class HeardRow(Row):
+    """An agent was told of a `hint`, or of those who `joined` at a cut. `number` says which."""
+
+    table = "heard"
+    agent: int
+    step: int
+    seconds: float
+    kind: str
+    number: int
+    text: str
 
 
 @dataclass(frozen=True)

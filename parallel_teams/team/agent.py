@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['Message', 'Team', 'Usage', 'Member', 'Agent', 'Harness']
 
-# %% ../../nbs/05_forum/04_agent.ipynb #1e4914bb
+# %% ../../nbs/05_forum/04_agent.ipynb #a8090d79
 import json
+import operator
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field, replace
@@ -16,18 +17,19 @@ from typing import Any
 from ..clock import Caller, TeamClock
 from ..files import FileRefused, Files
 from ..protocol import Protocol, Tool, call_tool
+from ..resources import Hint
 from ..sandboxes._shell import AnyShell
 from ..settings import TeamSpec
 from ..status import StopReason
 from ..store.database import Store
-from ..store.rows import ChargeRow, ExitRow, MessageRow, Row, StepRow
+from ..store.rows import ChargeRow, ExitRow, HeardRow, MessageRow, Row, StepRow
 from ..task import Task
 from .forum import MAIL, Entry, Forum, Journal
 from .prompts import Prompts
 from .scoreboard import Scoreboard
-from ..verdicts import Invalid, Verdict
+from ..verdicts import Invalid, Starter, Verdict
 
-# %% ../../nbs/05_forum/04_agent.ipynb #3599ceea
+# %% ../../nbs/05_forum/04_agent.ipynb #6f82ca93
 Message = dict[str, Any]
 
 
@@ -46,7 +48,7 @@ class Team:
     journal: Journal
     prompts: Prompts = field(default_factory=Prompts)
     notices: bool = False
-    share: float | None = None  # of the run's dollars, for each agent
+    hints: Callable[[], Sequence[Hint]] = tuple
     members: list["Agent"] = field(default_factory=list, repr=False)
 
     @property
@@ -147,7 +149,7 @@ class Member:
             self._awaited = None
             self.team.clock.adjust()
 
-# %% ../../nbs/05_forum/04_agent.ipynb #fa6d6431
+# %% ../../nbs/05_forum/04_agent.ipynb #7370207d
 @dataclass(eq=False)
 class Agent(Member):
     workspace: Path
@@ -155,6 +157,8 @@ class Agent(Member):
     tools: Mapping[str, Tool]
     tokens: int = 0
     cost: float = 0.0
+    head_start: Starter | None = None  # what it began with, if not the task's own files
+    heard: list[HeardRow] = field(default_factory=list)
     sees_images: bool = False
     last_answer: bytes | None = None  # that `submit` wrote to the workspace
     stop_reason: StopReason | None = None
@@ -162,7 +166,8 @@ class Agent(Member):
     cleanup: AsyncExitStack = field(default_factory=AsyncExitStack)  # for what a tool has started
 
     def __post_init__(self) -> None:
-        self.caller = Caller(self.charge, self.team.clock)
+        self.caller = Caller(self.charge, self.team.clock, self.team.spec.arm)
+        self._to_record = list[Row]()
         self._told = self.team.forum.count, self.team.scoreboard.leader
 
     def remaining(self) -> dict[str, float]:
@@ -176,13 +181,31 @@ class Agent(Member):
         return {name: limit - used[name] for name, limit in limits.items() if limit}
 
     def footer(self) -> str:
-        """What ends a step's last message: news of the team, if that is on, and what is left."""
+        """What ends a step's last message: any news, and what is left of the limits."""
         team, left = self.team, self.remaining()
-        left |= {"share": team.share - self.cost} if team.share else {}
+        left |= {"share": team.spec.share - self.cost} if team.spec.share else {}
         news = "; ".join(self._news()) if team.notices else ""
-        return f"\n\n{team.prompts.say('notice', news=news)}" * bool(news) + team.prompts.remaining(
-            left
-        )
+        lines = [team.prompts.say("notice", news=news)] * bool(news) + self.announcements()
+        return "".join(f"\n\n{line}" for line in lines) + team.prompts.remaining(left)
+
+    def announcements(self) -> list[str]:
+        """The hints and the newcomers that it has yet to hear of. These must be recorded next."""
+        team, say, own = self.team, self.team.prompts.say, self.team.spec.move_of(self.number)
+        due = {
+            ("hint", hint.number): say("hint", text=hint.text)
+            for hint in team.hints()
+            if hint.team in (None, team.number)
+        }
+        if (moves := team.spec.newcomers) and (cut := moves[-1].cut) > (own.cut if own else 0):
+            first = next(move.agent for move in moves if move.cut == cut)
+            due["joined", cut] = say("joined", size=team.size, first=first)
+        unheard = due.keys() - {(row.kind, row.number) for row in self.heard}
+        if not unheard or self.why_stop():  # there would be no step in which to read it
+            return []
+        rows = [HeardRow(self.number, self.step, team.clock(), *k, due[k]) for k in sorted(unheard)]
+        self.heard += rows
+        self._to_record += rows
+        return [row.text for row in rows]
 
     def _news(self) -> Iterator[str]:
         forum, board, say = self.team.forum, self.team.scoreboard, self.team.prompts.say
@@ -199,8 +222,23 @@ class Agent(Member):
             )
 
     def why_stop(self) -> StopReason | None:
-        spent = (StopReason(name) for name, left in self.remaining().items() if left <= 0)
-        return next(spent, super().why_stop())
+        left = self.remaining()
+        spent = (StopReason(name) for name in left if left[name] <= 0)
+        return next(spent, None) or super().why_stop() or self._why_pause(left)
+
+    def _why_pause(self, left: Mapping[str, float]) -> StopReason | None:
+        if (spec := self.team.spec).bracket is None:
+            return None
+        reason = StopReason.CUT if spec.until < 1 else StopReason.SHARE
+        if (
+            spec.share
+            and sum(m.cost for m in self.team.members) >= spec.share * spec.size * spec.until
+        ):
+            return reason
+        for_later = ((1 - spec.until) * getattr(spec.limits, name) + 1e-9 for name in left)
+        return (
+            reason if spec.until < 1 and any(map(operator.le, left.values(), for_later)) else None
+        )
 
     def begin_step(self) -> bool:
         """Start the next step. If the agent must stop, set `stop_reason` and return False."""
@@ -212,10 +250,15 @@ class Agent(Member):
         return await call_tool(self.tools, self, name, arguments)
 
     def record(
-        self, messages: Iterable[Message], usage: Usage | None = None, tools: Sequence[str] = ()
+        self,
+        messages: Iterable[Message],
+        usage: Usage | None = None,
+        tools: Sequence[str] = (),
+        opening: bool = False,
     ) -> None:
         """Add to the transcript. With `usage`, record the current step in the same commit."""
-        rows: list[Row] = [MessageRow(self.number, self.step, json.dumps(m)) for m in messages]
+        rows, self._to_record, step = self._to_record, [], 0 if opening else self.step
+        rows += [MessageRow(self.number, step, json.dumps(m)) for m in messages]
         if usage:
             self.tokens += (usage.input_tokens or 0) + (usage.output_tokens or 0)
             self.cost += usage.cost or 0

@@ -16,7 +16,7 @@ from ..sandboxes._quotas import Quota
 from ..task import Task
 from ..verdicts import BETTER
 
-# %% ../../nbs/05_forum/03_prompts.ipynb #728431e9
+# %% ../../nbs/05_forum/03_prompts.ipynb #c7e671b6
 TEXTS = {
     "rules": "Work on the task below by calling tools; nobody will answer questions. Your "
     "submission is {submit}, in your workspace. A {better} score is better. {feedback} Keep "
@@ -40,6 +40,15 @@ TEXTS = {
     "repo.score": "`{score}` prints your score.",
     "repo.hidden": "The scoring also uses tests or data that you do not have.",
     "share": "The run has a cap on spending, of which your share is ${dollars}.",
+    "cuts": "At {shares} of your limits, teams are ranked by their best submission and the worse "
+    "ones stop, so submit before then. Background jobs end at those times.",
+    "warm": "Your starting files include the best result of an earlier attempt. Improve on it.",
+    "handover": "You have just joined a team that is among the leaders. Your workspace has its "
+    "best submission, by agent {agent}, which scores {score}. Improve on it.",
+    "handover.forum": "The forum has {count} posts. Those by the best scorers: {titles}.",
+    "joined": "[Your team goes on, and now has {size} members. The new ones, from agent {first}, "
+    "start from its best submission.]",
+    "hint": "[A hint from the user: {text}]",
     "notice": "[Team: {news}]",
     "notice.post": "agent {agent} posted {id}, {title}",
     "notice.posts": "{count} new posts, up to {id}",

@@ -52,7 +52,7 @@ def feedback_of(verdict: Verdict) -> str:
     )
     return broke if verdict.status == "error" else verdict.feedback
 
-# %% ../../nbs/05_forum/06_toolbox.ipynb #4a858da4
+# %% ../../nbs/05_forum/06_toolbox.ipynb #8165625b
 _MARKS = {
     ".lean": ":=",
     **dict.fromkeys(
@@ -86,7 +86,7 @@ def _is_of_its_kind(name: str, content: bytes) -> bool:
 def _may_replace(agent: Agent, name: str, old: bytes, new: bytes) -> bool:
     if not old.strip() or _is_of_its_kind(name, new):
         return True
-    starter = agent.team.scoreboard.goals.starter
+    starter = agent.head_start or agent.team.scoreboard.goals.starter
     start = starter.files.get(name, File(b"")).content if starter else b""
     revised = old == agent.last_answer and bool(_SUMMARY.match(old) or not _SUMMARY.match(new))
     return not _is_of_its_kind(name, old) and (revised or old == start)

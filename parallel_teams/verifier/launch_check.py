@@ -5,12 +5,13 @@
 # %% auto #0
 __all__ = ['TRIAL_SECONDS', 'best_possible', 'try_verifier']
 
-# %% ../../nbs/04_verifier/12_launch_check.ipynb #4ee8fa95
+# %% ../../nbs/04_verifier/12_launch_check.ipynb #b0a5f4d3
 import json
 import random
 import sys
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 
 from ..errors import SetupError
 from ..files import File, Files
@@ -18,7 +19,7 @@ from ..task import Task
 from ..verdicts import Starter, Verdict, beats
 from .pool import VerifierPool
 
-# %% ../../nbs/04_verifier/12_launch_check.ipynb #feae4be8
+# %% ../../nbs/04_verifier/12_launch_check.ipynb #d0f177ba
 def _refusal(verdict: Verdict, where: str) -> SetupError:
     why, output = verdict.feedback.partition("\n")[0], verdict.metrics.get("output")
     said = verdict.feedback if output is None else f"{why}\n{output}".strip()
@@ -41,7 +42,7 @@ async def _score_repository(verifier: VerifierPool, files: Files) -> Starter:
             raise _refusal(verdict, " when held out" * holdout)
     if "timeout" not in task.model_fields_set:
         verifier.timeout = max(60, 10 * longest)
-    return Starter(files, *verdicts)
+    return Starter(files, verdicts[0], verdicts[1] if verdicts[1:] else None)
 
 # %% ../../nbs/04_verifier/12_launch_check.ipynb #4f54945e
 TRIAL_SECONDS = 10
@@ -74,27 +75,33 @@ async def _try_any(verifier: VerifierPool, starter: Files) -> Starter:
         )
     return Starter(starter, own)
 
-# %% ../../nbs/04_verifier/12_launch_check.ipynb #c7d633f3
+# %% ../../nbs/04_verifier/12_launch_check.ipynb #241d310b
 def best_possible(task: Task, starter: Starter | None) -> float | None:
     found = starter.best_possible if starter and task.origin else None
     return found if task.best_possible is None else task.best_possible
 
 
+async def _score_warm(verifier: VerifierPool, files: Files) -> Starter:
+    if (verdict := (await verifier.score(files))[0]).score is None:
+        why = verdict.feedback[:500]
+        print(f"Warning: the files of start_from get no score on this task. {why}", file=sys.stderr)
+    return Starter(files, verdict)
+
+
 async def try_verifier(
-    verifier: VerifierPool, files: Files, target: float | None = None
+    verifier: VerifierPool, files: Files, target: float | None = None, warm: Files | None = None
 ) -> Starter:
-    """Score the starting `files`, or raise a `SetupError` if a run would be in vain."""
+    """Score the starting `files`, and the `warm` ones. Raises if a run would be in vain."""
     await verifier.warm_up()
     task = verifier.task
     starter = await (_score_repository if task.origin else _try_any)(verifier, files)
-    if starter.score is not None:
-        goals = {
-            "the best possible score. Give a harder task, or a `score`": best_possible(
-                task, starter
-            ),
-            "the `target`. Set a harder one": target,
-        }
-        for name, goal in goals.items():
-            if goal is not None and not beats(goal, starter.score, task.direction):
-                raise SetupError(f"The starter scores {starter.score:g}, which meets {name}.")
+    starter = replace(starter, warm=await _score_warm(verifier, warm)) if warm else starter
+    goals = {
+        "the best possible score. Give a harder task, or a `score`": best_possible(task, starter),
+        "the `target`. Set a harder one": target,
+    }
+    for what, start in {"The starter": starter, "start_from": starter.warm}.items():
+        for name, goal in goals.items() if start and start.score is not None else ():
+            if start and goal is not None and not beats(goal, start.score, task.direction):
+                raise SetupError(f"{what} scores {start.score:g}, which meets {name}.")
     return starter

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['MAX_LINES', 'leaderboard', 'agent_states', 'Monitor']
 
-# %% ../../nbs/12_interfaces/06_monitor.ipynb #92e39978
+# %% ../../nbs/12_interfaces/06_monitor.ipynb #884174d8
 import threading
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -19,9 +20,11 @@ from ..analysis.advice import recommend
 from ..errors import SetupError
 from ..markup import card, join, table
 from ..runs import frames
+from ..runs.bracket_chart import bracket_chart
 from ..runs.charts import progress_chart
 from ..runs.folder import RunFolder
 from ..runs.handle import limits_of, run_warnings, summary, used_of_limits
+from ..runs.hints import give_hint
 from ..runs.launch import restart
 from ..runs.winner import find_best, winner_card
 from ..status import Status, StopReason
@@ -30,7 +33,7 @@ from . import parts
 from .parts import column, errors_in, row, styled, svg, visible
 from .reader import TeamReader
 
-# %% ../../nbs/12_interfaces/06_monitor.ipynb #789b267f
+# %% ../../nbs/12_interfaces/06_monitor.ipynb #ffda64d2
 MAX_LINES = 200
 _METERS = {
     "minutes": "{:,.1f} of {:,g} minutes",
@@ -56,7 +59,18 @@ def _table(frame: pl.DataFrame) -> Markup:
 def leaderboard(teams: pl.DataFrame) -> Markup:
     descending = teams["direction"][0] == "max"
     teams = teams.sort("score", descending=descending, nulls_last=True, maintain_order=True)
-    teams = teams.select("team", "team_size", "status", "score", "holdout_score", "tokens", "cost")
+    hinted = pl.when("hinted").then(pl.lit(", hinted")).otherwise(pl.lit(""))
+    models = ["model"] * (teams["model"].n_unique() > 1)
+    shown = (
+        "team",
+        "team_size",
+        pl.col("status") + hinted,
+        "score",
+        "holdout_score",
+        "tokens",
+        "cost",
+    )
+    teams = teams.select(*shown, *models)
     return _table(teams.rename({"team_size": "size", "holdout_score": "held_out"}))
 
 
@@ -67,17 +81,21 @@ def agent_states(teams: pl.DataFrame, agents: pl.DataFrame, first_team: int) -> 
     agents = agents.with_columns(state=pl.coalesce("ended: " + pl.col("stop_reason"), status))
     if len(agents) > MAX_LINES:
         agents = agents.sort(pl.col("team") != first_team, maintain_order=True)
-    return _table(agents.select("team", "agent", "state", "score", "steps", "tokens", "cost"))
+    models = ["model"] * (agents["model"].n_unique() > 1)
+    return _table(
+        agents.select("team", "agent", "state", "score", "steps", "tokens", "cost", *models)
+    )
 
-# %% ../../nbs/12_interfaces/06_monitor.ipynb #0a982d34
+# %% ../../nbs/12_interfaces/06_monitor.ipynb #e5f1f5e3
 def _recommendation(teams: pl.DataFrame) -> Markup:
-    if teams["team_size"].n_unique() > 1:
+    shapes = teams.select("schedule", size=pl.coalesce("seats", "team_size")).unique()
+    if len(shapes) > 1:
         with suppress(SetupError):  # every team failed, which is said elsewhere
-            advice = recommend(teams, budget=teams["team_size"].to_numpy().max())
+            advice = recommend(teams, budget=shapes["size"].to_numpy().max())
             return styled("note", Markup(advice._repr_html_()))
     return Markup()
 
-# %% ../../nbs/12_interfaces/06_monitor.ipynb #eb4c10c5
+# %% ../../nbs/12_interfaces/06_monitor.ipynb #eb5ddd10
 class Monitor:
     def __init__(
         self, picker: parts.RunPicker, render: parts.RenderThread, explore: parts.Show
@@ -92,18 +110,25 @@ class Monitor:
         self.explore = w.Button(description="Explore this run")
         self.problem, self.head, self.notes, self.chart, self.winner = (w.HTML() for _ in range(5))
         self._shown_best: object = None
+        self.bracket, self.said = w.HTML(), w.HTML()
+        self.hint = w.Text(
+            placeholder="A hint for the agents' next step", layout={"width": "360px"}
+        )
+        self.send = [w.Button(description=f"Send to {to}") for to in ("this team", "all teams")]
+        self.hinting = row(self.hint, *self.send, self.said)
         tables = self.board, self.agents = w.HTML(), w.HTML()
         boxes = [w.VBox([each], layout={"height": "270px", "overflow": "auto"}) for each in tables]
         self.tables = w.Tab(boxes, titles=["Leaderboard", "Agents"])
         top = row(column(self.chart, basis="460px"), column(self.tables, basis="420px"))
         bar = row(self.run, self.other, self.stop, self.cap, self.resume, self.explore)
-        self.widget = w.VBox(
-            [bar, self.problem, self.head, self.notes, self.winner, top, self.reader.widget]
-        )
+        above = bar, self.problem, self.head, self.notes, self.winner
+        self.widget = w.VBox([*above, top, self.bracket, self.reader.widget, self.hinting])
 
         render.on_change(self.refresh, self.run, self.reader.team, self.tables)
         render.on_change(self._open_typed, self.other)
         self.stop.on_click(lambda _: render.submit(self._stop))
+        self.send[0].on_click(lambda _: render.submit(lambda: self._hint(self.reader.team.value)))
+        self.send[1].on_click(lambda _: render.submit(lambda: self._hint(None)))
         self.resume.on_click(lambda _: threading.Thread(target=self._resume, daemon=True).start())
         self.explore.on_click(lambda _: render.submit(lambda: explore(self.run.value)))
 
@@ -121,6 +146,12 @@ class Monitor:
     def _stop(self) -> None:
         RunFolder(self.run.value).ask_to_stop()
         self.refresh()
+
+    def _hint(self, team: int | None) -> None:
+        with errors_in(self.problem), warnings.catch_warnings(record=True, action="always") as said:
+            give_hint(RunFolder(self.run.value), self.hint.value, team)
+            self.hint.value, sent = "", "Sent. A hinted team is marked in the analysis."
+            self.said.value = styled("quiet", str(said[0].message) if said else sent)
 
     def _resume(self) -> None:
         with errors_in(self.problem):
@@ -152,8 +183,14 @@ class Monitor:
             self.board.value = leaderboard(teams)
         else:
             self.agents.value = agent_states(teams, frames.agents(folder), self.reader.team.value)
-        warnings = [] if live else [styled("error", text) for text in run_warnings(folder)]
-        self.notes.value = "" if live else join([*warnings, _recommendation(teams)])
+        troubles = [] if live else [styled("error", text) for text in run_warnings(folder)]
+        self.notes.value = "" if live else join([*troubles, _recommendation(teams)])
+        visible(self.hinting, live and teams["harness"][0] != "search")
+        self.bracket.value = (
+            ""
+            if not teams["bracket"].count()
+            else svg(bracket_chart(folder, teams["bracket"][self.reader.team.value], teams))
+        )
         self.reader.refresh()
         top = teams["score"].max() if teams["direction"][0] == "max" else teams["score"].min()
         if (state := (folder, status, top)) != self._shown_best:  # a redraw would lose the scroll

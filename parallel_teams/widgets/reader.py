@@ -98,7 +98,7 @@ def submission_page(store: Store, id: int) -> Markup:
     feedback, files = pre(entry.feedback or "No feedback."), _files(store.files(entry.files))
     return card(title, facts, feedback, metrics if entry.metrics != "{}" else "", *files)
 
-# %% ../../nbs/12_interfaces/05_team_reader.ipynb #3e38cad4
+# %% ../../nbs/12_interfaces/05_team_reader.ipynb #778113b6
 def _number(label: str, least: int = 0) -> Any:
     return w.BoundedIntText(
         least, min=least, max=least, description=label, layout={"width": "170px"}
@@ -125,8 +125,7 @@ class TeamReader:
         self.best.on_click(lambda _: render.submit(self._to_best))
 
     def open(self, folder: RunFolder) -> None:
-        self.folder, self._manifest = folder, folder.manifest()
-        sizes = [spec.size for spec in self._manifest.teams]
+        self.folder, sizes = folder, [spec.size for spec in folder.manifest().teams]
         self.team.max = len(sizes) - 1
         self.team.value = next((team for team, size in enumerate(sizes) if size > 1), 0)
 
@@ -137,9 +136,12 @@ class TeamReader:
     def refresh(self) -> None:
         if not self.folder:
             return
-        spec, path = self._manifest.teams[self.team.value], self.folder.store(self.team.value)
+        manifest = self.folder.manifest()  # a tournament's teams grow
+        spec, path = manifest.teams[self.team.value], self.folder.store(self.team.value)
         self.agent.max = (size := spec.size) - 1
-        about = f"{size} agents, {spec.protocol}" if size > 1 else "a solo agent, with no forum"
+        about = (
+            f"{size} agents, {spec.protocol}" if not spec.alone else "a solo agent, with no forum"
+        )
         self.about.value = styled("quiet", about + ("" if path.exists() else "; not started"))
         if not path.exists():
             self._opened = self._drawn = None
@@ -157,7 +159,7 @@ class TeamReader:
                 self.transcript.update((path, agent), partial(transcript_page, store, agent))
             else:
                 self.number.max = max(1, queries.last_id(store, SubmissionRow))
-                if self._opened != path and (best := store.best(self._manifest.direction)):
+                if self._opened != path and (best := store.best(manifest.direction)):
                     self.number.value = best.id
                 self._opened, wanted = path, (path, self.number.value)
                 if self._drawn != wanted:

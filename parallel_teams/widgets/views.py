@@ -120,7 +120,7 @@ def _checklist(work: Teamwork) -> Markup:
     lines = (f"{c.name.capitalize()}, {words[c.met]}. {c.why}" for c in work.checks())
     return note("Do teams have what they need?", lines)
 
-# %% ../../nbs/12_interfaces/07_analysis_views.ipynb #694e54b8
+# %% ../../nbs/12_interfaces/07_analysis_views.ipynb #180622c2
 class TeamworkView:
     def __init__(self, picker: parts.RunPicker, render: parts.RenderThread) -> None:
         self._picker, self._drawn = picker, object()
@@ -148,7 +148,11 @@ class TeamworkView:
 
     def _draw_run(self) -> None:
         specs = enumerate(RunFolder(self.run.value).manifest().teams)
-        options = tuple((f"{n}: {s.size} agents, {s.protocol}", n) for n, s in specs if s.size > 1)
+        options = tuple(
+            (f"{n}: {s.size} agents, {s.protocol}", n)
+            for n, s in specs
+            if s.size > 1 and not s.newcomers
+        )
         if options != tuple(self.team.options):
             self.team.options, self.team.value = options, options[0][1] if options else None
         work = teamwork(self.run.value, per_arm=PER_ARM)

@@ -24,7 +24,7 @@ from parallel_teams.cluster.task_bundle import folder_digest, pack
 from parallel_teams.errors import SetupError
 from parallel_teams.resources import Resources
 from parallel_teams.runs.folder import RunFolder
-from parallel_teams.settings import Settings
+from parallel_teams.settings import Settings, TeamSpec
 from parallel_teams.store.database import Store
 from parallel_teams.store.rows import EventRow
 from parallel_teams.team.run import ROLLED_BACK, requeued
@@ -164,6 +164,9 @@ def test_a_folder_that_stays_behind_is_refused(tmp_path, monkeypatch):
         bundle.unpack(tmp_path / "node/task")
 
 
+ONE_STEP = TeamSpec(harness="search", limits={"max_steps": 1})
+
+
 @asynccontextmanager
 async def local_host(task, resources=None):
     """A real host on this machine, for one search agent with one step."""
@@ -191,7 +194,7 @@ def test_a_frozen_host_counts_as_lost(monkeypatch):
         async with local_host(hill_task()) as (client, host, folder):
             host.send_signal(signal.SIGSTOP)
             with closing(folder.open_store(0)) as store, pytest.raises(ConnectionLost):
-                await client.play(0, store)
+                await client.play(0, ONE_STEP, store)
             host.send_signal(signal.SIGCONT)
 
     asyncio.run(play())
@@ -211,7 +214,7 @@ def test_final_files_are_in_the_run_folder_before_they_are_scored(tmp_path):
     async def play():
         async with local_host(hill_task(verify=verify, feedback="final")) as (client, host, folder):
             with closing(folder.open_store(0)) as store:
-                playing = asyncio.create_task(client.play(0, store))
+                playing = asyncio.create_task(client.play(0, ONE_STEP, store))
                 await asyncio.to_thread(until, lambda: Path(marker).exists() and store_says(folder))
                 host.kill()
                 with pytest.raises(ConnectionLost):
@@ -250,7 +253,7 @@ def test_a_host_uses_shared_data_in_place_and_clears_what_a_killed_one_left(tmp_
             (copy,) = left.parent.glob(f"*/task{data}")
             assert copy.readlink() == data
             with closing(folder.open_store(0)) as store:
-                await client.play(0, store)
+                await client.play(0, ONE_STEP, store)
                 return store.last_event().status, store.best("max").score
 
     assert asyncio.run(play()) == ("finished", 7)
