@@ -56,9 +56,9 @@ def ancestry(folder: RunFolder, team: int, agent: int) -> Iterator[str]:
         yield f"{who} started from {earlier.source}{score}."
         who, earlier = "That run", earlier.start_from
 
-# %% ../../nbs/09_runs/04_brackets.ipynb #55fc33d0
+# %% ../../nbs/09_runs/04_brackets.ipynb #2c29b4f6
 _RUN = ("task", "fingerprint", "folder", "source", "seed", "bracket")
-_SUMS = ("steps", "tokens", "input_tokens", "output_tokens", "cost", "unsettled_cost")
+_SUMS = ("steps", "tokens", "input_tokens", "output_tokens", "cost")
 _NEEDED = ("bracket", "seats", "start_size")
 _WORST_FIRST = (Status.FAILED, Status.RUNNING, Status.STOPPED, Status.QUEUED, Status.FINISHED)
 

@@ -1,5 +1,6 @@
 """The study's data is what its notebook makes. The players are search agents."""
 
+import json
 from pathlib import Path
 
 import papermill
@@ -8,6 +9,7 @@ import pytest
 from helpers import ROOT, search
 
 import parallel_teams as pt
+from parallel_teams.analysis.replay import replay_halving
 
 STUDY = ROOT / "data/study"
 
@@ -55,3 +57,25 @@ def test_the_notebook_makes_a_table_of_the_same_form():
     assert made.schema == shipped.schema
     assert set(made["protocol"]) == set(shipped["protocol"])
     assert len(made) == 10 + 3 * 2
+
+
+@pytest.mark.docs
+def test_the_tournaments_notebook_makes_a_table_of_the_same_form():
+    small = {"tasks": [], "functions": [3], "seats": 10, "steps": 6, "repeats": 2, "out": "out"}
+    notebook = ROOT / "nbs/experiments/tournaments.ipynb"
+    papermill.execute_notebook(notebook, "tournaments.ipynb", small, progress_bar=False)
+    made, shipped = (pl.read_csv(folder / "tournaments.csv") for folder in (Path("out"), STUDY))
+    assert made.columns == shipped.columns
+    assert set(made["shape"]) == set(shipped["shape"])
+    assert len(made) == 9 * 2
+
+
+def test_halving_is_replayed_on_a_run_s_own_teams():
+    """Scores that only ever keep their order are the best case: halving finds the best drawn."""
+    histories = [json.dumps({"scores": [[1, n], [9, 2 * n]], "tokens": []}) for n in range(1, 9)]
+    teams = pl.DataFrame({"history": histories, "score": [2.0 * n for n in range(1, 9)]})
+    teams = teams.with_columns(seconds=10.0, status=pl.lit("finished"), direction=pl.lit("max"))
+    (row,) = replay_halving(teams).setups.to_dicts()
+    best_of_eight = sum(2 * n * ((n / 8) ** 8 - ((n - 1) / 8) ** 8) for n in range(1, 9))
+    assert (row["cost"], row["halving"]) == pytest.approx((3.75, best_of_eight), abs=0.1)
+    assert row["gain"] > 0

@@ -74,6 +74,35 @@ def test_a_seeded_search_scores_as_it_does_locally_even_if_a_node_is_lost(cluste
     ).read_text()
 
 
+def test_a_tournament_has_the_bracket_that_it_has_locally(cluster):
+    settings = {"budget": 8, "team_size": 2, "schedule": "tournament", "max_steps": 12}
+    run, local = (search(hill_task(), ray_address=each, **settings) for each in (ADDRESS, None))
+    assert run.status == "finished"
+    assert run.cuts.equals(local.cuts)
+    assert scores(run).equals(scores(local))
+    assert len(list(run.path.glob(f"teams/{run.best.team}/agents/*/answer.json"))) == 8
+
+
+def test_models_caps_hints_and_a_warm_start_reach_the_nodes(cluster, server, task):
+    def script(request):
+        if request.step == 1 and request.body["model"] == "cheap":
+            pt.load("run").hint("Think big.", team=1)
+            time.sleep(1)
+        return call("submit")
+
+    (start := Path("start")).mkdir()
+    (start / "answer.json").write_text("41")
+    server.script = script
+    arms = [{"model": "hosted_vllm/dear", "max_cost": 0.05}, {"model": "hosted_vllm/cheap"}]
+    settings = {"api_base": server.settings["api_base"], "price": (0, 1000), "max_tokens": 20}
+    settings |= {"arms": arms, "max_steps": 3, "start_from": start, "out": "run"}
+    with pytest.warns(UserWarning, match="arm_max_cost"):
+        run = pt.run(task, ray_address=ADDRESS, progress=False, **settings)
+    rows = run.teams.select("status", "steps", "score", "hinted").rows()
+    assert rows == [("stopped", 2, 41, False), ("finished", 3, 41, True)]
+    assert "Think big." in results(run, 1)[0]
+
+
 def test_a_moved_team_has_its_history_and_checkpoint_and_pays_once(cluster, server, task_folder):
     (task_folder / "data").mkdir()
     (task_folder / "data/hint.txt").write_text("731940")

@@ -88,3 +88,21 @@ def test_the_code_that_the_lab_shows_starts_the_same_run():
     command = f"{shlex.quote(str(BIN))}/{papermill_command(task, arguments)} -p out batch"
     subprocess.run(command, shell=True, check=True)
     assert pt.load("batch").submissions["score"].equals(names["run"].submissions["score"])
+
+
+@pytest.mark.docs
+def test_a_tournament_runs_from_the_command_line_and_from_papermill():
+    cli("init")
+    words = ["run", "groundwater", "--harness", "search", "--max-steps", "8", "--budget", "20"]
+    said = cli(*words, "--schedule", "tournament", "--cuts", "0.25, 0.5", "--out", "[a]")
+    assert "1/4 teams finished, 3 pruned, 160 steps" in said
+    assert "search agents cannot read it" in cli("hint", "[a]", "Go west.")
+    assert "The files of start_from score" in cli(*words, "--start-from", "[a]")
+    cli("report", "[a]", "--budget", "20")
+    assert "tournament of 20 seats" in Path("report.html").read_text()
+
+    arguments = {"harness": "search", "max_steps": 8, "budget": 20, "schedule": "tournament"}
+    program, *words = shlex.split(papermill_command("groundwater", arguments | {"out": "b"}))
+    for _ in range(2):  # the second time picks the finished run up
+        subprocess.run([BIN / program, *words], check=True)
+    assert pt.load("b").cuts.equals(pt.load("[a]").cuts)

@@ -139,6 +139,20 @@ def test_one_click_says_which_team_size_wins(page):
     expect(shown(page, "A task of 11 stages")).to_be_visible()
 
 
+def test_a_tournament_is_the_fourth_shape(page):
+    field(page, "Schedule").select_option("tournament: they join the better ones")
+    for label, text in {"Repeats": "2", "Steps": "12"}.items():
+        field(page, label).fill(text)
+        field(page, label).blur()
+    expect(shown(page, "That is 128 agents.")).to_be_visible()
+    expect(shown(page, "max_steps = 12")).to_be_visible()
+    picture(page, "launch-tournament")
+    page.get_by_role("button", name="Compare four shapes").click()
+    expect(shown(page, "best expected score of the 4 shapes")).to_be_visible()
+    expect(shown(page, "groundwater: tournament of 16 seats")).to_be_visible()
+    picture(page, "watch-tournament")
+
+
 def test_launch_watch_read_restart_attach_and_stop(page, server):
     def script(request):
         time.sleep(1)
@@ -178,6 +192,12 @@ def test_launch_watch_read_restart_attach_and_stop(page, server):
     assert body.evaluate(f"e => ({feed})(e).scrollTop") == 20
     picture(page, "forum")
 
+    (run,) = map(pt.load, Path("runs").iterdir())
+    page.get_by_placeholder("A hint for the agents").fill(HOSTILE)
+    page.get_by_role("button", name="Send to this team").click()
+    expect(shown(page, "running, hinted")).to_be_visible()
+    assert run.hints.select("team", "text").rows() == [(0, HOSTILE)]
+
     tab(page, "Transcript")
     tab(page, "Agents")
     expect(shown(page, "→ submit")).to_be_visible()
@@ -188,7 +208,6 @@ def test_launch_watch_read_restart_attach_and_stop(page, server):
     expect(shown(page, '{"amplitude": 2')).to_be_visible()
     picture(page, "submission")
 
-    (run,) = map(pt.load, Path("runs").iterdir())
     page.evaluate(
         "async () => { await jupyterapp.shell.currentWidget.sessionContext.restartKernel() }"
     )

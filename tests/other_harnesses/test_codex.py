@@ -500,3 +500,20 @@ def test_what_cannot_work_is_refused_at_launch(server, monkeypatch):
     server.probe = lambda request: Fault(404, "No such model.")
     refused("refused a trial call")
     assert not server.requests
+
+
+def test_a_tournament_hands_over_to_a_member_with_another_model(server, task):
+    def script(request):
+        if request.body["model"] == "strong" and request.step == 1:
+            pt.load("run").hint("Think big.")
+        return call("submit", answer="9" if request.body["model"] == "strong" else "1")
+
+    server.script = script
+    arms = [{"model": f"hosted_vllm/{name}"} for name in ("strong", "weak")]
+    run = server.run(task, model=None, arms=arms, schedule="tournament", max_steps=2, out="run")
+    assert run.teams["status"].to_list() == ["finished", "pruned"]
+    old, new = sorted(server.requests[2:], key=lambda request: request.agent)
+    assert (old.body["model"], new.body["model"]) == ("strong", "weak")
+    assert "now has 2 members" in old.last
+    assert "which scores 9" in new.text
+    assert [request.text.count("Think big.") for request in (old, new)] == [1, 1]
