@@ -49,6 +49,7 @@ MOVED = {
     "tools": "protocol",
 }
 RENAMED = {
+    "agent.toolbox": "team.toolbox.toolbox",
     "dialects.Call": "ToolCall",
     "outside.member.check_outside": "check_cli",
     "outside.member.serve_outside": "serve_cli",
@@ -72,8 +73,8 @@ class OldPaths(Loader):
         def look_up(name: str) -> Any:
             if name.startswith("__") and name != "__all__":
                 raise AttributeError(name)
-            home = import_module(f"parallel_teams.{MOVED[old]}")
-            return getattr(home, RENAMED.get(f"{old}.{name}", name))
+            home, _, name = RENAMED.get(f"{old}.{name}", name).rpartition(".")
+            return getattr(import_module(f"parallel_teams.{home or MOVED[old]}"), name)
 
         if old in MOVED:
             vars(module)["__getattr__"] = look_up

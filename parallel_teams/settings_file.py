@@ -118,10 +118,11 @@ class _Models:
 
     def __init__(self, given: Values, profile_for: Callable[[Values], Profile]) -> None:
         self._given, self._profile_for, self.named = given, profile_for, dict[str, Profile]()
+        self._unused = sorted(_only(Profile, given).keys() - {"model"})
 
     def default(self) -> tuple[str, ...] | None:
         """Add the run's own model. If an arm has named it already, return that name."""
-        name = self._add(RUN_MODEL, self._profile_for(self._given))
+        name, self._unused = self._add(RUN_MODEL, self._profile_for(self._given)), []
         return None if name == RUN_MODEL else (name,)
 
     def name(self, model: object) -> str:
@@ -129,9 +130,17 @@ class _Models:
         if not isinstance(name := own.get("model"), str) or not name:
             raise SetupError(f"An arm's model is a name or a list of names, not {name!r:.60}.")
         flat = {} if self._given.get("model", name) != name else self._given
+        self._unused *= not flat
         return self._add(
             name, self._profile_for(flat | _known(own, set(Profile.model_fields), name))
         )
+
+    def check_used(self) -> None:
+        if self._unused:
+            raise SetupError(
+                f"{', '.join(self._unused)} would apply only to {self._given['model']}, which no "
+                "arm uses. Remove `model` to apply that to every arm's model."
+            )
 
     def _add(self, name: str, profile: Profile) -> str:
         for known in (known for known, other in self.named.items() if other == profile):
@@ -217,11 +226,13 @@ def _with_limits(arms: list[Arm], merged: Values) -> Values:
 def resolve(arguments: Mapping[str, Any], path: Path = Path("settings.ini")) -> Settings:
     """The settings of a run. An argument that is None counts as not given."""
     given, (defaults, profiles) = _known(arguments, RUN_KEYS, _RUN), read_settings(path)
+    plugins.find("harness", harness := str((defaults | given).get("harness", "llm")))
+    searching = harness == "search"
+    for name in ["model"] * searching + ["schedule"] * ("arms" in given):
+        defaults.pop(name, None)
     if isinstance((defaults | given).get("model"), list | tuple):
         given["members"] = (given if "model" in given else defaults).pop("model")
     merged = defaults | given
-    plugins.find("harness", harness := str(merged.get("harness", "llm")))
-    searching = harness == "search"
 
     def profile_for(asked: Values) -> Profile:
         if searching:
@@ -239,6 +250,9 @@ def resolve(arguments: Mapping[str, Any], path: Path = Path("settings.ini")) -> 
         values["arms"] = [
             arm.model_copy(update={"model": arm.model or own}) for arm in values["arms"]
         ]
+    models.check_used()
+    if {arm.schedule or merged.get("schedule", "fixed") for arm in values["arms"]} == {"fixed"}:
+        values = {k: v for k, v in values.items() if k in given or k not in ("cuts", "keep")}
     values |= _with_limits(values["arms"], merged)
     values |= {"profile": models.named.pop(RUN_MODEL, None), "profiles": models.named}
     if source := values.get("start_from"):

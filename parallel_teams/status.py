@@ -41,7 +41,7 @@ class StopReason(StrEnum):
     REFUSED = auto()  # the provider turned its request down
     BEST_POSSIBLE = auto()  # its team has a score that cannot be beaten
     CUT = auto()  # its team is to be ranked
-    SHARE = auto()  # its team is on a schedule, and has spent its share of the money
+    SHARE = auto()  # its team is on a schedule, and has spent the money that was its only limit
     TARGET = auto()
     MAX_COST = auto()
     STOPPED = auto()

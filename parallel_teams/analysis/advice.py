@@ -8,6 +8,7 @@ __all__ = ['MIN_POOL', 'CONFIDENT', 'CAUTION', 'TEMPERATURE', 'Recommendation', 
 
 # %% ../../nbs/10_analysis/05_recommend.ipynb #a673dec6
 import math
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -158,9 +159,10 @@ def _as_arms(runs: list[dict[str, Any]], options: pl.DataFrame) -> list[dict[str
     for run in runs:
         rest = {name: run[name] for name in names if run.get(name) and name != "team_size"}
         if run.get("schedule"):
-            arms += [{"budget": run["team_size"], "schedule": run["schedule"], **rest}] * run[
-                "teams"
-            ]
+            bracket = {"budget": run["team_size"], "schedule": run["schedule"]}
+            if began_with := re.match(r"(\d+) teams", run.get("cuts") or ""):
+                bracket["teams"] = int(began_with[1])
+            arms += [bracket | rest] * run["teams"]
         else:
             arms.append({"team_size": run["team_size"], "teams": run["teams"], **rest})
     return arms
@@ -231,6 +233,8 @@ def recommend(
     pools, notes = gather(frame, seed)
     if 0 < len(unhinted := [pool for pool in pools if not pool.labels.get("hinted")]) < len(pools):
         pools, notes = unhinted, [*notes, "Teams that had a hint are left out of this advice."]
+    elif not unhinted:
+        notes.append("Every team had a hint, so this may not hold for a run without it.")
     _check_comparable(pools, unit)
     if not (affordable := [pool for pool in pools if teams_for(pool, budget, unit)]):
         cheapest = min(price_of(pool, unit) for pool in pools)

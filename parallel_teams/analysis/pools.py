@@ -203,6 +203,24 @@ class Pool:
         return weighted(self.scores, chance_of_winning(size, n)) if n <= size else None
 
 # %% ../../nbs/10_analysis/03_pools.ipynb #a54f93f9
+def _at_equal_time(teams: pl.DataFrame, labels: list[str], notes: list[str]) -> pl.DataFrame:
+    """A whole bracket has no history, which must not keep the fixed teams from using theirs."""
+    whole = pl.col("schedule").is_not_null() if "schedule" in teams else pl.lit(False)
+    fixed, brackets = teams.filter(~whole), teams.filter(whole)
+    if len(brackets) and has_history(fixed):
+        fixed, note = at_common_time(fixed, labels)
+        notes.extend([note] if note else [])
+        if "as_of" in fixed:
+            notes.append(
+                f"{len(brackets)} brackets cannot be wound back to that, and are left out."
+            )
+            return fixed
+        teams = pl.concat([fixed, brackets])
+    teams, note = at_common_time(teams, labels)
+    notes.extend([note] if note else [])
+    return teams
+
+
 def _counted(teams: pl.DataFrame, labels: list[str], notes: list[str]) -> pl.DataFrame:
     for status, why in ((Status.FAILED, "failed"), (Status.QUEUED, "never started")):
         if count := (teams["status"] == status).sum():
@@ -214,9 +232,7 @@ def _counted(teams: pl.DataFrame, labels: list[str], notes: list[str]) -> pl.Dat
         if count := len(teams) - len(fresh):
             notes.append(f"{count} teams repeat others and are left out: give each run a new seed.")
         teams = fresh
-    teams, note = at_common_time(teams, labels)
-    notes.extend([note] if note else [])
-    return teams
+    return _at_equal_time(teams, labels, notes)
 
 
 def _floored(teams: pl.DataFrame, sign: int, notes: list[str]) -> pl.DataFrame:

@@ -17,7 +17,7 @@ import polars as pl
 from .intervals import margin
 from .order import Array
 from .pools import gather, has_history
-from ..errors import SetupError, whole
+from ..errors import SetupError, unknown, whole
 from ..schedule import survivors
 from ..settings import Options
 from ..verdicts import SIGN, Direction
@@ -48,18 +48,17 @@ _RECORDS = ("setup", "run", "evaluation", "best")
 
 
 def _from_teams(teams: pl.DataFrame) -> pl.DataFrame:
-    if not has_history(teams):
-        raise SetupError("A replay needs each team's `history`, from a task with live feedback.")
     plain = pl.col("schedule") == "fixed" if "schedule" in teams else pl.lit(True)
+    if (teams := teams.filter(plain, status="finished")).is_empty() or not has_history(teams):
+        raise SetupError("A replay needs finished, fixed teams of a task with live feedback.")
     rows = []
-    for pool in gather(teams.filter(plain, status="finished"))[0]:
+    for number, pool in enumerate(gather(teams)[0]):
+        name = ": ".join(filter(None, [pool.labels.get("task"), pool.arm]))
         for run, team in enumerate(pool.teams.iter_rows(named=True)):
-            name = ": ".join(filter(None, [team.get("task"), pool.arm]))
-            gains = [
-                (t / max(team["seconds"], t), s) for t, s in json.loads(team["history"])["scores"]
-            ]
-            rows += [(name, run, *gain) for gain in gains or [(1.0, team["score"])]]
-    return pl.DataFrame(rows, schema=list(_RECORDS), orient="row")
+            scores = json.loads(team["history"])["scores"]
+            gains = [(when / max(team["seconds"], when), score) for when, score in scores]
+            rows += [(name, run, *g, number, pool.sign) for g in gains or [(1.0, team["score"])]]
+    return pl.DataFrame(rows, schema=[*_RECORDS, "pool", "sign"], orient="row")
 
 
 def _scores_at(records: pl.DataFrame, ends: list[float], sign: int) -> Array:
@@ -98,12 +97,17 @@ def replay_halving(
 ) -> Replay:
     """Replay halving on a run's `teams` frame, or on records of runs of `length` evaluations."""
     Options.parse({"cuts": cuts, "keep": keep}, "replay_halving")
+    if direction not in SIGN:
+        raise unknown("direction", direction, SIGN)
     if "history" in records:
-        records, length, direction = _from_teams(records), 1, records["direction"][0]
+        records, length = _from_teams(records), 1
+    else:
+        records = records.with_columns(pool=0, sign=SIGN[direction])
     if not ({*_RECORDS} <= {*records.columns} and length):
         raise SetupError(f"Give run.teams, or the columns {', '.join(_RECORDS)} and `length`.")
-    rng, sign, rows = np.random.default_rng(seed), SIGN[direction], []
-    for (setup,), own in records.partition_by("setup", as_dict=True).items():
+    rng, rows = np.random.default_rng(seed), []
+    for own in records.partition_by("setup", "pool"):
+        setup, sign = own["setup"][0], own["sign"][0]
         scores = _scores_at(own, [*(cut * length for cut in cuts), np.inf], sign)
         if len(finals := scores[:, -1]) > 1 and np.ptp(finals):
             drawn = rng.integers(len(finals), size=(draws, whole(teams, "teams"))).tolist()

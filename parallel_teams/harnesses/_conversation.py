@@ -174,7 +174,7 @@ async def run_agent(agent: Agent, work: Awaitable[None], resources: Resources) -
     try:
         await work
     except OutOfMoney:
-        agent.stop_reason = StopReason.MAX_COST
+        agent.stop_reason = agent.team.why_broke()
     except ModelError as error:
         everyone = error.fault == Fault.FATAL
         cause = "gave out" if everyone else f"keeps refusing agent {agent.number}"

@@ -82,6 +82,7 @@ class Manifest(BaseModel):
     legacy_fingerprint: str | None = None
     legacy_tuning: dict[str, Any] | None = None
     arm_tuning: dict[int, dict[str, Any]] = {}
+    arm_caps: dict[int, float] = {}
     start_from: Lineage | None = None
     cuts: list[Cut] = Field(default=[], exclude=True)
     extended_after: int = Field(default=0, exclude=True)
@@ -146,6 +147,8 @@ def _apply(event: "RunEvent", values: dict[str, Any]) -> None:
     if changes.keys() & Limits.model_fields:
         values["extended_after"] = len(cuts)
     values["max_cost"] = changes.get("max_cost", values.get("max_cost"))
+    for arm, cap in values.get("arm_caps", {}).items():
+        values["arm_caps"][arm] = max(cap, changes.get("arm_max_cost", 0))
     if "max_tokens" in changes:
         tunings = [values[name] for name in ("tuning", "legacy_tuning") if name in values]
         for tuning in (*tunings, *values.get("arm_tuning", {}).values()):

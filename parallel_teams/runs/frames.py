@@ -220,21 +220,30 @@ def measurement_of(store: Store) -> Measurement | None:
     return _MEASUREMENT.validate_json(fresh.measurement) if fresh and fresh.measurement else None
 
 
-def _schedule_labels(manifest: Manifest) -> Iterator[dict[str, Any]]:
-    """For each entry of the manifest's arms: its bracket, and what else makes it another kind."""
-    teams, seats = Counter[int | None](), Counter[int | None]()
+def _budget_labels(manifest: Manifest) -> Iterator[dict[str, Any]]:
+    """For each entry of the manifest's arms: its limits, its bracket and its warm start.
+
+    A cap is named only where it is a team's one limit. Elsewhere a team that it cuts short says so.
+    """
+    teams, seats, agents = Counter[int | None](), Counter[int | None](), Counter[int]()
     for count, spec in manifest.arms:
         teams[spec.bracket] += count
         seats[spec.bracket] += count * spec.size
+        agents[spec.arm] += count * spec.size
     for _, spec in manifest.arms:
-        row: dict[str, Any] = {"schedule": spec.schedule, "start_size": spec.size}
+        row: dict[str, Any] = {"limits": _label(spec.limits.given), "schedule": spec.schedule}
+        if not spec.limits.given and (cap := manifest.arm_caps.get(spec.arm)):
+            row["limits"] = f"dollars_per_agent={cap / agents[spec.arm]:.4g}"
         if (bracket := spec.bracket) is not None:
             shares = ", ".join(f"{share:.3g}" for share in spec.cuts)
             cuts = f"{teams[bracket]} teams, keeping {spec.keep:.3g} at {shares}"
+            if manifest.max_cost and not spec.limits.given:
+                cuts += f" of ${manifest.max_cost / agents.total():.4g} a seat"
             if made := sum(c.bracket == bracket for c in manifest.cuts[: manifest.extended_after]):
                 cuts += f", extended after cut {made}"
             row |= {"bracket": bracket, "seats": seats[bracket], "cuts": cuts}
-        yield row | {"start_from": manifest.start_from and f"from {manifest.start_from.digest}"}
+        start_from = manifest.start_from and f"from {manifest.start_from.digest}"
+        yield row | {"start_size": spec.size, "start_from": start_from}
 
 
 def _labels(folder: RunFolder, manifest: Manifest) -> pl.DataFrame:
@@ -243,10 +252,10 @@ def _labels(folder: RunFolder, manifest: Manifest) -> pl.DataFrame:
     floor = starter.score if manifest.floor is None else manifest.floor
     found = starter.best_possible if manifest.origin else None
     best_possible = found if manifest.best_possible is None else manifest.best_possible
-    for (count, spec), own in zip(manifest.arms, _schedule_labels(manifest), strict=True):
+    for (count, spec), own in zip(manifest.arms, _budget_labels(manifest), strict=True):
         row = manifest.model_dump(include={"task", "fingerprint", "direction"})
         row |= {"harness": spec.harness, "model": spec.model, "isolation": manifest.isolation}
-        row |= {"folder": str(folder.path), "limits": _label(spec.limits.given)}
+        row |= {"folder": str(folder.path), "limits": own["limits"]}
         tuning = manifest.arm_tuning.get(spec.arm, manifest.tuning)
         row |= {"tuning": _label(tuning), "floor": floor, "seed": manifest.seed}
         row |= manifest.model_dump(include={"max_cost", "legacy_fingerprint"})

@@ -131,16 +131,17 @@ def watch(folder: RunFolder, style: ProgressStyle, timeout: float | None = None)
 # %% ../../nbs/09_runs/09_run.ipynb #22f910e6
 def run_warnings(folder: RunFolder) -> Iterator[str]:
     status, teams, events = folder.status(), frames.teams(folder), folder.events()
+    manifest, scored = folder.manifest(), teams.drop_nulls("score")
     if status == Status.DEAD:
         yield f"The run's process died. See {folder.path / 'run.log'}; pt.resume continues it."
     elif status == Status.FAILED:
         failed = len(teams.filter(status=Status.FAILED))
         yield f"{failed} of {len(teams)} teams failed. {events[-1].detail}"
     if status == Status.STOPPED and events[-1].detail == StopReason.MAX_COST:
-        capped = any("max_cost" in arm for arm in folder.manifest().settings.get("arms", ()))
-        cure = " A resume raises the caps of arms with arm_max_cost." * capped
+        scheduled = teams["bracket"].count() > 0
+        cure = " A team on a schedule gets only its seats' equal part of the cap." * scheduled
+        cure += " A resume raises the caps of arms with arm_max_cost." * bool(manifest.arm_caps)
         yield f"The run stopped at max_cost, so its teams may not have had equal time.{cure}"
-    manifest, scored = folder.manifest(), teams.drop_nulls("score")
     if manifest.timed and not status.live and scored["score_low"].has_nulls():
         yield (
             f"{scored['score_low'].null_count()} teams' scores were not measured again, so each is "
@@ -227,7 +228,7 @@ class Run:
     def _repr_html_(self) -> str:
         teams, best = self.teams, self.best
         score = pl.col("score")
-        apart = [n for n in ("model", "limits", "tuning") if teams[n].n_unique() > 1]
+        apart = [n for n in ("model", "limits", "tuning", "hinted") if teams[n].n_unique() > 1]
         apart += ["schedule"] * (set(teams["schedule"]) != {"fixed"})
         size = pl.col("start_size").alias("team_size")
         arms = teams.group_by(size, "protocol", *apart, maintain_order=True).agg(

@@ -134,6 +134,7 @@ def manifest_of(
         legacy_fingerprint=legacy_fingerprint(task),
         legacy_tuning=_tuning(settings, source_of),
         arm_tuning={n: _tuning(settings, _tool_code, arm.model) for n, arm in arms if arm.model},
+        arm_caps=settings.arm_caps,
         start_from=start_from,
     )
 
@@ -238,7 +239,7 @@ def check_changes(manifest: Manifest, given: Mapping[str, Any]) -> dict[str, Any
         {n: given[n] for n in given.keys() & Limits.model_fields}, "Run settings"
     )
     others = {name: value for name, value in given.items() if name not in Limits.model_fields}
-    asked = changed(Settings(profile=Profile(model="any"), arms=(Arm(max_cost=1),)), others)
+    asked = changed(Settings(profile=Profile(model="any"), arms=(Arm(max_cost=1e-9),)), others)
     every = [item for _, spec in manifest.arms for item in spec.limits.given.items()]
     limits = dict(sorted(every, key=lambda item: -item[1]))  # the lowest of each
     for name, value in wanted_limits.given.items():
@@ -277,8 +278,9 @@ def changed(settings: Settings, changes: Mapping[str, Any]) -> Settings:
         if name == "arm_max_cost":
             if not settings.arm_caps:
                 raise SetupError("No arm of this run has a max_cost. Remove arm_max_cost.")
-            for number in settings.arm_caps:
-                values["arms"][number]["max_cost"] = value
+            asked_cap = Arm.parse({"max_cost": value}, "arm_max_cost").max_cost or 0
+            for number, cap in settings.arm_caps.items():
+                values["arms"][number]["max_cost"] = max(cap, asked_cap)
         elif name in Profile.model_fields:
             if not profiles:
                 raise SetupError(f"This run uses no model. Remove {name}.")

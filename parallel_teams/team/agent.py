@@ -55,6 +55,19 @@ class Team:
     def size(self) -> int:
         return self.spec.size
 
+    @property
+    def share_spent(self) -> float:
+        """How much a team on a schedule has spent of its seats' part of the cap."""
+        if self.spec.bracket is None or not self.spec.share:
+            return 0.0
+        return sum(each.cost for each in self.members) / (self.spec.share * self.size)
+
+    def why_broke(self) -> StopReason:
+        """With no other limit, spending its part is how a team on a schedule finishes."""
+        # The parts add up to the cap, which also pays for the trial call and the last reservation.
+        done = self.spec.until == 1 and not self.spec.limits.given and self.share_spent >= 0.9
+        return StopReason.SHARE if done else StopReason.MAX_COST
+
 
 @dataclass(frozen=True)
 class Usage:
@@ -229,16 +242,11 @@ class Agent(Member):
     def _why_pause(self, left: Mapping[str, float]) -> StopReason | None:
         if (spec := self.team.spec).bracket is None:
             return None
-        reason = StopReason.CUT if spec.until < 1 else StopReason.SHARE
-        if (
-            spec.share
-            and sum(m.cost for m in self.team.members) >= spec.share * spec.size * spec.until
-        ):
-            return reason
+        if self.team.share_spent >= spec.until:
+            return StopReason.CUT if spec.until < 1 else self.team.why_broke()
         for_later = ((1 - spec.until) * getattr(spec.limits, name) + 1e-9 for name in left)
-        return (
-            reason if spec.until < 1 and any(map(operator.le, left.values(), for_later)) else None
-        )
+        at_cut = spec.until < 1 and any(map(operator.le, left.values(), for_later))
+        return StopReason.CUT if at_cut else None
 
     def begin_step(self) -> bool:
         """Start the next step. If the agent must stop, set `stop_reason` and return False."""

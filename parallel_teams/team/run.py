@@ -182,8 +182,11 @@ async def _heartbeat(team: Team) -> None:
 
 async def _deadline(team: Team, grace: float) -> None:
     limit = (team.spec.limits.minutes or math.inf) * 60
-    while (left := min(limit, team.spec.until * limit + grace) - team.clock()) > 0:
+    pause = team.spec.until * limit + grace
+    while (left := min(limit, pause) - team.clock()) > 0:
         await asyncio.sleep(min(max(left, 0.02), 3600))
+        if any(each.caller.sent for each in team.members):
+            pause = max(pause, team.clock() + grace + 0.05)
 
 
 async def _stopped(team: Team, context: RunContext) -> None:

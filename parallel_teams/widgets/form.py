@@ -233,6 +233,8 @@ class Form:
             shape = {"arms": arms + fourth * self.repeats.value}
         elif fourth:
             (shape,) = fourth
+        elif "schedule" in read_settings(Path("settings.ini"))[0]:
+            shape["schedule"] = "fixed"
         arguments |= shape | {"protocol": self.protocol.value}
         arguments |= {name: read_value(name, text, "The form") for name, text in values.items()}
         limits = _TypedLimits.parse({n: values[n] for n in _LIMITS if n in values}, "Limits")

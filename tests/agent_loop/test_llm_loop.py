@@ -34,7 +34,7 @@ def test_bad_replies_get_errors_to_act_on_and_never_go_back_broken(server, task)
     run = server.run(task, max_steps=6)
     expected = [
         "Invalid JSON",
-        "Unknown tool 'forum_read'. Choose from: bash, submit",
+        "Unknown tool 'forum_read'. Choose from: bash, edit, submit, view",
         "command: Field required",
         "timeout: Input should be a valid number",
         "should be an object",

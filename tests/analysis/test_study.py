@@ -79,3 +79,14 @@ def test_halving_is_replayed_on_a_run_s_own_teams():
     best_of_eight = sum(2 * n * ((n / 8) ** 8 - ((n - 1) / 8) ** 8) for n in range(1, 9))
     assert (row["cost"], row["halving"]) == pytest.approx((3.75, best_of_eight), abs=0.1)
     assert row["gain"] > 0
+
+    losses = teams.with_columns(
+        -pl.col("score"),
+        history=pl.col("history").str.replace_all(r"(\[\d, )", "${1}-"),
+        direction=pl.lit("min"),
+    )
+    both = pl.concat(
+        t.with_columns(fingerprint=pl.lit(n)) for t, n in ((teams, "a"), (losses, "b"))
+    )
+    gains, mirrored = replay_halving(both).setups["halving"]
+    assert (gains, -mirrored) == pytest.approx((best_of_eight,) * 2, abs=0.15)

@@ -172,6 +172,7 @@ async def local_host(task, resources=None):
     """A real host on this machine, for one search agent with one step."""
     proxy, folder = host_proxy_class()(build_id()), RunFolder(Path("run").absolute())
     settings = Settings(harness="search", limits={"max_steps": 1})
+    folder.path.mkdir(exist_ok=True)
 
     def call(method, *arguments):
         return asyncio.to_thread(getattr(proxy, method), *arguments)

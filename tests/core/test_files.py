@@ -55,7 +55,7 @@ def test_size_is_judged_before_reading(workspace):
 def test_too_many_files_are_refused(workspace):
     for number in range(MAX_ENTRIES + 1):
         (workspace / str(number)).touch()
-    with pytest.raises(FileRefused, match="more than 2000"):
+    with pytest.raises(FileRefused, match="more than 10000"):
         freeze(workspace, ["."])
 
 

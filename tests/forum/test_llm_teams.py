@@ -121,7 +121,7 @@ def test_a_title_cannot_forge_a_line_of_the_list(server, task):
 def test_solo_agents_hear_nothing_of_teams_and_teammates_share_a_prefix(server, task):
     server.run(task, arms=[{"team_size": 1}, {"team_size": 3}], max_steps=1, minutes=10)
     (solo,) = (r for r in server.requests if "post" not in r.tools)
-    assert solo.tools == ["submit", "bash"]
+    assert solo.tools == ["submit", "bash", "view", "edit"]
     assert not any(word in json.dumps(solo.body).lower() for word in ("team", "forum"))
     team = [r for r in server.requests if r is not solo]
     assert sorted(r.agent for r in team) == [0, 1, 2]

@@ -142,8 +142,8 @@ def test_waiting_is_free_and_idle_workers_end_with_the_orchestrator(server):
     assert run.agents["stop_reason"].to_list() == ["max_steps", "dismissed", "dismissed"]
     assert (run.status, run.best.score, set(run.submissions["agent"])) == ("finished", 5, {1, 2})
     tools = {request.agent: request.tools for request in server.requests}
-    assert tools[0] == ["bash", "assign", "wait"]
-    assert tools[1] == ["submit", "bash", "report", "wait"]
+    assert tools[0] == ["bash", "view", "edit", "assign", "wait"]
+    assert tools[1] == ["submit", "bash", "view", "edit", "report", "wait"]
     assert "five" in results(run)[2]
 
 

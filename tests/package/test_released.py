@@ -129,8 +129,8 @@ def test_every_old_path_leads_to_a_module_and_hides_none():
     for old, new in compat.MOVED.items():
         assert import_module(f"parallel_teams.{old}").__all__ == interface.resolve(new).__all__
     for old, new in compat.RENAMED.items():
-        home = interface.resolve(compat.MOVED[old.rpartition(".")[0]])
-        assert interface.resolve(old) is getattr(home, new)
+        whole = new if "." in new else f"{compat.MOVED[old.rpartition('.')[0]]}.{new}"
+        assert interface.resolve(old) is interface.resolve(whole)
 
 
 @pytest.mark.parametrize("name", PICKLED)

@@ -7,6 +7,7 @@ import pytest
 from helpers import ScriptedServer, call, hill_task
 
 import parallel_teams as pt
+from parallel_teams.runs.saved import changed
 from parallel_teams.settings_file import resolve
 
 TIMES = "\N{MULTIPLICATION SIGN}"
@@ -57,12 +58,19 @@ def test_an_arm_stops_at_its_own_cap_and_the_run_at_the_shared_one(servers, task
     run = dear.run(task, arms=arms, max_cost=1.5)
     assert (len(dear.requests), len(cheap.requests)) == (3, 6)
     assert run.teams["status"].to_list() == ["stopped", "stopped", "finished"]
+    assert run.teams["limits"].to_list() == ["dollars_per_agent=0.35"] * 2 + ["max_steps=6"]
 
     with pytest.warns(UserWarning, match="arm_max_cost"):
         pt.resume(run, arm_max_cost=100, progress=False)
     calls = [len(each.requests + each.probes) for each in servers]
     assert len(dear.requests) == 4
+    assert run.teams["limits"][0] == "dollars_per_agent=50"
     assert 0.2 * calls[0] + 0.02 * calls[1] <= 1.5
+
+
+def test_a_resume_only_raises_an_arm_s_cap():
+    settings = resolve({"model": "a/x", "arms": [{"max_cost": 1}, {"max_cost": 10}, {}]})
+    assert changed(settings, {"arm_max_cost": 2}).arm_caps == {0: 2, 1: 10}
 
 
 def test_a_seat_keeps_its_model_when_it_moves(servers, task):
@@ -97,6 +105,7 @@ def test_a_call_s_server_goes_only_to_the_models_that_it_is_for():
         ({"arms": [{"model": "a/x"}, {}]}, "No model is named"),
         ({"arms": [{"model": "a/x"}], "harness": "search"}, "uses no model"),
         ({"arms": [{"model": {"model": "a/x", "api_key": "k"}}]}, "put the key in a variable"),
+        ({"model": "a/x", "top_p": 1, "arms": [{"model": "a/y"}]}, "which no arm uses"),
         ({"model": ["a/x", "a/y"], "price_per_hour": 2}, "one bill for the whole run"),
     ],
 )

@@ -16,6 +16,7 @@ from helpers import Fault, call, count_task, hill_task, results, search, until
 import parallel_teams as pt
 from parallel_teams.runs.handle import summary
 from parallel_teams.runs.launch import restart
+from parallel_teams.runs.scheduler import check_schedule
 from parallel_teams.settings_file import resolve
 
 # Each workspace draws a number once, so that teams differ and keep their order.
@@ -238,3 +239,51 @@ def test_kills_at_any_point_resume_to_the_same_bracket():
     pt.resume(run, max_steps=245, progress=False)
     assert len(run.steps) == 24 * 245
     assert run.teams["cuts"][0].endswith("extended after cut 3")
+
+
+@pytest.mark.chaos
+def test_a_cut_by_the_clock_waits_for_the_calls_in_flight(server, task):
+    def slow(request):
+        time.sleep(1.5)
+        return [call("bash", command=DRAW), call("submit")]
+
+    server.script = slow
+    money = {"price": (0, 1000), "max_tokens": 300, "max_cost": 9, "stop_seconds": 0.2}
+    run = server.run(task, teams=2, schedule="halving", minutes=0.1, cuts=[0.3, 0.6], **money)
+    assert run.status == "finished"
+    assert len(run.cuts) >= 2
+    assert run.teams["unsettled_cost"].sum() <= 2 * 0.3 + 1e-9  # only calls cut off at the very end
+
+
+def test_money_finishes_a_bracket_only_if_it_is_the_one_limit(server, task):
+    server.script = lambda request: [call("bash", command=DRAW), call("submit")]
+    shape = {"teams": 4, "price": (0, 1000), "max_tokens": 20, "max_cost": 0.5}
+    run = server.run(task, schedule="tournament", **shape)
+    assert run.status == "finished"
+    assert run.teams["cuts"][0].endswith("of $0.125 a seat")
+
+    with pytest.warns(UserWarning, match="its seats' equal part of the cap"):
+        short = server.run(task, schedule="halving", max_steps=20, **shape).wait(progress=False)
+    assert sorted(short.teams["status"]) == ["pruned", "pruned", "pruned", "stopped"]
+
+
+def test_the_file_s_schedule_gives_way_to_a_comparison_and_to_a_fixed_shape():
+    Path("settings.ini").write_text('[run]\nschedule=tournament\nkeep=0.3\nmodel=["a/x", "a/y"]')
+    assert resolve({"harness": "search", "teams": 4}).teams[0].keep == 0.3
+    for given in ({"arms": [{"teams": 2}, {"team_size": 2}]}, {"schedule": "fixed", "teams": 4}):
+        settings = resolve(given | {"harness": "search"})
+        check_schedule(hill_task(), settings)
+        assert not settings.brackets
+
+
+def test_a_bracket_leaves_fixed_teams_their_common_time_and_is_asked_for_as_it_was():
+    arms = [{"teams": 3, "schedule": "halving"}, {"teams": 2}, {"teams": 2, "team_size": 3}]
+    teams = here(hill_task(), arms=arms, max_steps=4).teams
+    more = [arm for arm in pt.recommend(teams, 3).more_runs if "schedule" in arm]
+    again = resolve({"arms": more, "harness": "search", "max_steps": 4}).teams
+    assert [spec.size for spec in again] == [1] * 3 * 4
+
+    status = pl.when(team_size=3).then(pl.lit("stopped")).otherwise("status")
+    advice = str(pt.recommend(teams.with_columns(status=status), 3))
+    assert "last common time" in advice
+    assert "1 brackets cannot be wound back" in advice

@@ -56,7 +56,10 @@ def test_a_verifier_that_believes_the_program_is_caught():
         return float(said[-1]) if said else 0
 
     task = count_task(verify=verify, submit="solve.py", workspace={"solve.py": "print(1)"})
-    assert failures(task) == {"a program that prints a score of its own"}
+    assert failures(task) == {
+        "a program that prints a score of its own",
+        "an honest program that prints a score as it exits",
+    }
 
 
 def test_the_command_checks_a_folder(task_folder, capsys):

@@ -100,5 +100,5 @@ def test_a_flaky_finalist_gives_way_and_a_steady_score_takes_few_draws():
     finalists = [Finalist(3.0, lambda: "flaky"), Finalist(2.0, lambda: "steady")]
     place, found = asyncio.run(remeasure(finalists, "starter", draw, "max", pairs=10))
     assert (place, found.interval, found.gain_interval) == (1, (2, 2), (1, 1))
-    assert draws.count("steady") == 1 + 2 + 3 + 3
+    assert draws.count("steady") == 1 + 3  # one round of ranking, and the fewest pairs
     assert asyncio.run(remeasure(finalists[:1], None, draw, "max", pairs=10)) is None
