@@ -15,7 +15,7 @@ from helpers import call, until
 from playwright.sync_api import expect, sync_playwright
 
 import parallel_teams as pt
-from parallel_teams.starter import copy_starter
+from parallel_teams.starter import copy_starter, make_demo
 
 pytestmark = pytest.mark.browser
 HOSTILE = (
@@ -139,7 +139,7 @@ def test_one_click_says_which_team_size_wins(page):
     expect(shown(page, "A task of 11 stages")).to_be_visible()
 
 
-def test_a_tournament_is_the_fourth_shape(page):
+def test_a_tournament_is_the_fourth_shape_and_a_repository_gives_a_patch(page, server):
     field(page, "Schedule").select_option("tournament: they join the better ones")
     for label, text in {"Repeats": "2", "Steps": "12"}.items():
         field(page, label).fill(text)
@@ -151,6 +151,24 @@ def test_a_tournament_is_the_fourth_shape(page):
     expect(shown(page, "best expected score of the 4 shapes")).to_be_visible()
     expect(shown(page, "groundwater: tournament of 16 seats")).to_be_visible()
     picture(page, "watch-tournament")
+
+    code = "def unique(items): return list(dict.fromkeys(items))"
+    server.script = lambda r: [call("bash", command=f"echo '{code}' >> tools.py"), call("submit")]
+    tab(page, "Launch")
+    field(page, "Task").select_option("A git repository…")
+    field(page, "Model").select_option("Another…")
+    field(page, "Schedule").select_option(index=0)
+    typed = {"Folder": str(make_demo("repo")), "Goal": "Write them.", "Test": "python -m unittest"}
+    typed |= {"Name": "hosted_vllm/scripted", "Server": server.settings["api_base"]}
+    for label, text in (typed | {"Teams": "1", "Team size": "1", "Steps": "1"}).items():
+        field(page, label).fill(text)
+        field(page, label).blur()
+    expect(shown(page, "max_steps = 1.")).to_be_visible()
+    picture(page, "launch-repository")
+    page.get_by_role("button", name="Start this shape").click()
+    expect(shown(page, "repo: finished")).to_be_visible()
+    expect(shown(page, f"+{code}")).to_be_visible()
+    picture(page, "watch-repository")
 
 
 def test_launch_watch_read_restart_attach_and_stop(page, server):
