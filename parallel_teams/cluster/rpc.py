@@ -138,12 +138,13 @@ class RemoteResources(Resources):
     """A node's view of the run's resources."""
 
     def __init__(self, rpc: RpcChannel, verifiers: int) -> None:
-        super().__init__(verifiers=verifiers)
+        self._hints: Sequence[Hint] = ()
+        super().__init__(verifiers=verifiers, hints=lambda: self._hints)
         self._rpc, self._ids = rpc, itertools.count()
         rpc.register(super().stop, self.set_hints)
 
     def set_hints(self, hints: Sequence[Hint]) -> None:
-        self.hints = lambda: hints
+        self._hints = hints
 
     @asynccontextmanager
     async def _lease(

@@ -225,7 +225,7 @@ def test_its_own_tools_and_telemetry_are_off_even_for_a_model_that_it_knows(
     assert offered(from_codex[-1]) == {"mcp__team", *readers}
     about = json.loads(from_codex[-1]["client_metadata"]["x-codex-turn-metadata"])
     assert about["analytics_enabled"] is False
-    assert server.requests[0].tools == ["submit", "bash"]
+    assert server.requests[0].tools == ["submit", "bash", "view", "edit"]
     assert about["installation_id"] not in json.dumps(server.requests[0].body)
 
 
@@ -247,7 +247,7 @@ def test_the_allow_list_holds_when_codex_has_tools_on(
     run = server.run(task, max_steps=2)
 
     assert {"exec_command", "view_image", "multi_agent_v1"} <= offered(from_codex[-1])
-    assert server.requests[0].tools == ["submit", "bash"]
+    assert server.requests[0].tools == ["submit", "bash", "view", "edit"]
     passed = [item for item in from_codex[-1]["input"] if item["type"] == "function_call"]
     assert [item["name"] for item in passed] == ["refused"] * 5
     for (name, _), told in zip(native, server.requests[1].messages[3:], strict=True):
