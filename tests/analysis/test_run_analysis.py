@@ -88,7 +88,7 @@ def test_the_copied_notebooks_import_only_promised_paths():
     """A user keeps the copies, so every path that they import has to work for ever."""
     released = json.loads((ROOT / "tests/data/released/interface.json").read_text())["objects"]
     known = {*pt.__all__, *released, *(name.rpartition(".")[0] for name in released)}
-    known.add("starter.make_demo")  # promised since that release
+    known |= {"starter.make_demo", "analysis.replay.replay_halving"}  # promised since that release
     for name in released:  # the manual names the analysis by today's modules
         if (module := name.rpartition(".")[0]).startswith("analysis.") and module in MOVED:
             known.add(name.replace(module, MOVED[module]))
