@@ -103,11 +103,12 @@ def test_the_run_notebook_ends_with_a_winner_a_table_and_a_chart(server):
         parameters | server.settings,
         progress_bar=False,
     )
-    winner, table, chart = (json.dumps(cell.outputs) for cell in notebook.cells[-3:])
+    winner, table, chart, bracket = (json.dumps(cell.outputs) for cell in notebook.cells[-4:])
     assert "Winner:    0 (held out: 0)" in winner
     assert "from 8 submissions by search agents" in winner
     assert "holdout_score" in table
     assert "image/svg+xml" in chart
+    assert bracket == "[]"  # fixed teams have none
 
 
 def test_the_demo_imports_nothing_that_it_does_not_install():
