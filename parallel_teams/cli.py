@@ -22,6 +22,7 @@ from .runs.folder import RunFolder
 from .settings import MAY_CHANGE, Settings
 from .settings_file import RUN_KEYS, read_value
 from .status import Status
+from .wording import in_flags
 
 if TYPE_CHECKING:
     from parallel_teams.runs.winner import Best
@@ -104,8 +105,8 @@ REPO_FLAGS: dict[str, dict[str, Any]] = {
 
 def _task(name: str, flags: dict[str, Any]) -> "pt.Task | str":
     given = {key: value for key in REPO_FLAGS if (value := flags[key]) is not None}
-    if not given:
-        return name
+    if given.keys() <= {"best_possible"}:
+        return pt.load_task(name, **given) if given else name
     if "instruction" not in given:
         flag = f"--{next(iter(given)).replace('_', '-')}"
         raise SetupError(f"{flag} makes a task of a repository, which needs --instruction too.")
@@ -131,7 +132,7 @@ def status(folder: str, as_json: bool) -> int:
     found = pt.load(folder)
     state = _print_status(found, as_json)
     for warning in run_warnings(RunFolder(found.path)):
-        _print(warning, error=True)
+        _print(in_flags(warning, MAY_CHANGE), error=True)
     return int(state in (Status.FAILED, Status.DEAD))
 
 
@@ -190,14 +191,25 @@ def prompts() -> int:
 
 
 def report(
-    scores: list[str], out: str, budget: float, unit: Any, column: list[str], **reading: Any
+    scores: list[str],
+    out: str,
+    budget: float,
+    unit: Any,
+    column: list[str],
+    latex: str | None,
+    **reading: Any,
 ) -> int:
     """Write an HTML report on run folders or score files."""
+    from parallel_teams.analysis.scores import scores_and_notes
+
     if wrong := [pair for pair in column if "=" not in pair]:
         raise SetupError(f"--column takes OURS=THEIRS, such as score=accuracy, not {wrong[0]!r}.")
     columns = {ours: theirs or None for ours, _, theirs in (pair.partition("=") for pair in column)}
-    teams = pt.read_scores(scores, columns=columns, **reading)
-    _print(pt.write_report(teams, out, budget, unit=unit))
+    teams, notes = scores_and_notes(scores, columns=columns, **reading)
+    for note in notes:
+        warnings.warn(note, stacklevel=1)
+    about = {"sources": scores, "notes": [in_flags(note, ["column", *reading]) for note in notes]}
+    _print(pt.write_report(teams, out, budget, unit=unit, latex=latex, **about))
     return 0
 
 
@@ -259,7 +271,9 @@ def _parser() -> ArgumentParser:
     option("--unit", default="agents", choices=["agents", "dollars", "tokens", "agent_hours"])
     option("--column", action="append", default=[], metavar="OURS=THEIRS")
     option("--direction", choices=["max", "min"])
-    option("--floor", type=float)
+    option("--floor", type=float, help="the score of a team with no valid submission")
+    option("--best-possible", type=float, help="no estimate will pass it")
+    option("--latex", metavar="FILE", help="also write the tables to this .tex file")
     option("--decimal", metavar="MARK")
     add(init)("folder", nargs="?", default=".")
     return parser
@@ -267,12 +281,17 @@ def _parser() -> ArgumentParser:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     given = vars(_parser().parse_args(arguments))
+    flags = given.keys() - {"task", "folder", "path", "text", "scores"}
+
+    def say(kind: str, message: object) -> None:
+        _print(f"{kind}: {in_flags(str(message), flags)}", error=True)
+
     with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_, **__: _print(f"Warning: {message}", error=True)
+        warnings.showwarning = lambda message, *_, **__: say("Warning", message)
         try:
             return int(given.pop("function")(**given))
         except (SetupError, OSError) as error:
-            _print(f"Error: {error}", error=True)
+            say("Error", error)
             return 2
         except KeyboardInterrupt:
             return 130

@@ -4,13 +4,13 @@
 
 # %% auto #0
 __all__ = ['MAX_AGENTS', 'RUN_MODEL', 'MAY_CHANGE', 'with_variables', 'check_no_secret', 'secrets_in_use', 'secret_in', 'Profile',
-           'Limits', 'Arm', 'TeamSpec', 'Options', 'Settings']
+           'Limits', 'Arm', 'team_label', 'members_of', 'TeamSpec', 'Options', 'Settings']
 
 # %% ../nbs/01_core/14_settings.ipynb #ba37f783
 import math
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import cycle, groupby, islice, pairwise
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -188,6 +188,20 @@ class Arm(Limits):
         return [size + 1] * larger + [size] * (self.teams - larger)
 
 # %% ../nbs/01_core/14_settings.ipynb #f296b566
+def team_label(members: Sequence[str]) -> str | None:
+    """The one model of a team, or such as "dear + 2 x cheap" for a mixed team."""
+    if len(set(members)) < 2:
+        return next(iter(members), None)
+    runs = ((len(list(same)), name) for name, same in groupby(members))
+    return " + ".join(f"{n} \N{MULTIPLICATION SIGN} " * (n > 1) + name for n, name in runs)
+
+
+def members_of(label: str) -> list[str]:
+    """The reverse of `team_label`."""
+    runs = re.findall(r"(?:(\d{1,5}) \N{MULTIPLICATION SIGN} )?(.+?)(?: \+ |$)", label)
+    return [name for count, name in runs for _ in range(int(count or 1))]
+
+# %% ../nbs/01_core/14_settings.ipynb #cd1615c8
 class TeamSpec(Checked):
     """`models` and `profiles` have each member's. `room` is the size that it may grow to."""
 
@@ -209,11 +223,7 @@ class TeamSpec(Checked):
 
     @property
     def model(self) -> str | None:
-        """Such as "dear + 2 x cheap", for a mixed team."""
-        if len(set(self.models)) < 2:
-            return next(iter(self.models), None)
-        runs = ((len(list(same)), name) for name, same in groupby(self.models))
-        return " + ".join(f"{n} \N{MULTIPLICATION SIGN} " * (n > 1) + name for n, name in runs)
+        return team_label(self.models)
 
     @property
     def alone(self) -> bool:
@@ -293,12 +303,13 @@ MAY_CHANGE = {
     "checkpoint_seconds",
 }
 
-# %% ../nbs/01_core/14_settings.ipynb #253824c2
+# %% ../nbs/01_core/14_settings.ipynb #3496419e
 class Settings(Options):
     arms: Annotated[tuple[Arm, ...], Field(min_length=1)] = (Arm(),)
     limits: Limits = Limits()
     profile: Profile | None = None
     profiles: dict[str, Profile] = Field(default_factory=dict)
+    profile_name: str | None = None  # the section of settings.ini that `profile` came from
     warm: Overlay | None = None  # the files of `start_from`
     own_protocols: tuple[Protocol, ...] = Field(default=(), exclude=True)
 

@@ -255,6 +255,7 @@ def resolve(arguments: Mapping[str, Any], path: Path = Path("settings.ini")) -> 
         values = {k: v for k, v in values.items() if k in given or k not in ("cuts", "keep")}
     values |= _with_limits(values["arms"], merged)
     values |= {"profile": models.named.pop(RUN_MODEL, None), "profiles": models.named}
+    values["profile_name"] = merged["model"] if merged.get("model") in profiles else None
     if source := values.get("start_from"):
         values["start_from"] = str(
             Path(str(getattr(source, "path", source))).expanduser().resolve()

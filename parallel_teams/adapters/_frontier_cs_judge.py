@@ -206,6 +206,7 @@ class Contest:
     testlib: Path
     cases: tuple[Case, ...]
     interactive: bool
+    holdout = None  # it has no held-out data
 
     @property
     def timeout(self) -> float:

@@ -98,6 +98,7 @@ class KernelVerifier:
     device: str
     threads: int
     timeout: float  # for each sandbox
+    holdout = None  # it has no held-out data
 
     @contextmanager
     def _start_bench(self, submission: Submission) -> Iterator[Ask]:

@@ -198,6 +198,7 @@ def proof_task(
         "name": name,
         "instruction": instruction,
         "verify": ProofVerifier(tuple(modules), reference, timeout),
+        "best_possible": 100,
         "submit": files,
         "workspace": {**other_files, **{module.file: module.source for module in modules}},
         "data": [tools / "toolchain", tools / "judge"],

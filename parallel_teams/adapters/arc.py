@@ -123,6 +123,7 @@ def load(
         name=about.game_id,
         instruction=INSTRUCTION.format(aim=AIMS[score]),
         verify=Replay(chosen),
+        best_possible=1 if score == "rhae" else levels,
         tools=(look, act),
         interactive=True,
         submit=(RECORD,),

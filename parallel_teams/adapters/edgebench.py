@@ -176,6 +176,7 @@ def load(
         "timeout": judge.eval_timeout + 300,
         "direction": "max" if by_pass_rate else judge.score_direction[:3],
         **({} if floor is None else {"floor": floor}),
+        "best_possible": 1 if by_pass_rate else None,
         "submit": spec.submit_paths,
         "exclude": [".git", *spec.submit_exclude],
         "workdir": spec.cwd,

@@ -152,6 +152,7 @@ def load(
         name=name,
         instruction=instruction,
         verify=contest,
+        best_possible=100,
         submit=(SOLUTION,),
         timeout=contest.timeout,
         timed=timed,

@@ -109,6 +109,7 @@ class Evaluator:
     thresholds: tuple[float, ...]  # none, if there is no cascade
     features: tuple[str, ...]
     artifacts: bool
+    holdout = None  # it has no held-out data
 
     def call(self, submission: Submission, *names: str) -> StageReport | Verdict:
         """The report of one function, or the verdict on a program that left none."""

@@ -41,7 +41,8 @@ def _live(pool: Pool, n: int) -> Point:
     if len(scores) == 1:  # one team shows no spread
         return _point(pool, expected, None, expected)
     draws = None if expected is None else pool.plausible.best_of(n)
-    return _point(pool, expected, draws, normal_best(scores.mean(), scores.std(ddof=1), n))
+    normal = normal_best(scores.mean(), scores.std(ddof=1), n)
+    return _point(pool, expected, draws, min(normal, pool.possible[1]))
 
 # %% ../../nbs/10_analysis/04_selection_curves.ipynb #4fb0257e
 def _held_out_scores(pool: Pool) -> Array:
@@ -62,7 +63,12 @@ def _held_out_scores(pool: Pool) -> Array:
 def _held_out(pool: Pool, held: Array, n: int) -> Point:
     live, size = pool.scores - pool.scores.mean(), len(held)
     slope = float(live @ held / (live @ live)) if np.ptp(live) else 0.0
-    normal = normal_best(held.mean(), slope * live.std(ddof=1), n) if size > 1 else None
+    # A held-out command may score on a scale of its own.
+    worst = pool.possible[0] if held.min() >= pool.possible[0] else -np.inf
+    best = pool.possible[1] if held.max() <= pool.possible[1] else np.inf
+    normal = None
+    if size > 1:
+        normal = min(best, max(worst, normal_best(held.mean(), slope * live.std(ddof=1), n)))
     if (live_best := pool.expected(n)) is None:
         return _point(pool, None, None, normal)
     _, tie, count = np.unique(pool.scores, return_inverse=True, return_counts=True)
@@ -77,7 +83,7 @@ def _held_out(pool: Pool, held: Array, n: int) -> Point:
     deviates = noise * rng.standard_t(size - 2, (2, len(shift)))
     slopes = slope + (deviates[0] / np.linalg.norm(live) if np.ptp(live) else 0)
     draws = expected + slopes * shift + deviates[1] * np.linalg.norm(weights)
-    return _point(pool, expected, draws, normal)
+    return _point(pool, expected, draws.clip(worst, best), normal)
 
 # %% ../../nbs/10_analysis/04_selection_curves.ipynb #3050785d
 def _default_budgets(pool: Pool, pools: list[Pool], unit: Unit, up_to: float) -> list[float]:

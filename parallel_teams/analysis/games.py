@@ -12,7 +12,7 @@ from pathlib import Path
 import polars as pl
 from scipy.stats import binomtest
 
-from .pools import with_current_labels
+from .labels import with_current_labels
 from ..errors import SetupError
 from ..runs.handle import Run, load
 from ..status import Status

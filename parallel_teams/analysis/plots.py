@@ -14,7 +14,8 @@ import polars as pl
 
 from .advice import percent
 from .curves import selection_curve
-from .pools import TASK, pools_of, result_frame
+from .labels import TASK
+from .pools import pools_of, result_frame
 from ..errors import SetupError
 from ..runs.charts import MAX_ROWS, Figure, Panels, figure, panels, players
 from ..verdicts import BETTER

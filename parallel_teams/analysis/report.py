@@ -22,7 +22,8 @@ import polars as pl
 from . import comparisons, plots
 from .advice import Recommendation, recommend
 from .curves import selection_curve
-from .pools import TASK, DataNote, Unit, check_budget, gather
+from .labels import TASK
+from .pools import DataNote, Unit, check_budget, gather
 from .teamwork import teamwork
 from ..errors import SetupError
 from ..markup import diff

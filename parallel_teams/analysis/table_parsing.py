@@ -8,13 +8,13 @@ __all__ = ['MAX_BYTES', 'MAX_ROWS', 'HEADER_WITHIN', 'Sheet', 'clean_text', 'col
 
 # %% ../../nbs/10_analysis/10_table_parsing.ipynb #66da75eb
 import csv
-import io
 import json
 import math
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -52,26 +52,29 @@ def _cells(line: str, separator: str) -> list[str]:
     return next(csv.reader([line[:100_000]], delimiter=separator, skipinitialspace=True), [])
 
 
-def _find_header(path: Path, lines: list[str], score: str) -> tuple[int, str]:
+def _find_header(path: Path, lines: list[str], score: str | None) -> tuple[int, str]:
     found = [
         (sum(bool(cell.strip()) for cell in cells), len(cells), -number, separator)
         for number, line in enumerate(lines[:HEADER_WITHIN])
         for separator in ",;\t"
-        if column_key(score) in map(column_key, cells := _cells(line, separator))
+        for cells in [_cells(line, separator)]
+        if score is None or column_key(score) in map(column_key, cells)
     ]
     if not found:
         first = next((line.strip() for line in lines if line.strip()), "")
         raise SetupError(
             f"{path} has no {score!r} column; it begins {first!r:.120}. Name the column that "
-            'holds the scores, as in columns={"score": "accuracy"}.'
+            'holds the scores with columns={"score": "NAME"}.'
         )
     _, width, number, separator = max(found)
     return -number, separator if width > 1 else ";"  # in a lone column a comma separates nothing
 
 
-def _delimited(path: Path, lines: list[str], score: str) -> Sheet:
-    start, separator = _find_header(path, lines, score)
-    header = _cells(lines[start], separator)
+def _delimited(path: Path, lines: list[str], score: str | None) -> Sheet:
+    start, separator = _find_header(path, lines or [""], score)
+    header = _cells("".join(lines[start : start + 1]), separator)
+    if score is None:
+        return Sheet(path, header, {})
     mark = "." if separator == "," else "," if separator == ";" and len(header) > 1 else None
     sheet = Sheet(path, header, {}, mark)
     place, width = list(map(column_key, header)).index(column_key(score)), len(header)
@@ -82,6 +85,7 @@ def _delimited(path: Path, lines: list[str], score: str) -> Sheet:
             place, width = names.index(column_key(score)), len(cells)
         elif len(cells) == width and re.fullmatch(r"[-+]?[\d.,]+", cells[place].strip()):
             raise sheet.error(number, f"this looks like data, but the header is row {start + 1}.")
+    csv.field_size_limit(MAX_BYTES)  # a cell may hold a whole program
     reader = csv.reader(lines[start + 1 :], delimiter=separator, skipinitialspace=True, strict=True)
     number = start + 2
     try:
@@ -97,58 +101,77 @@ def _delimited(path: Path, lines: list[str], score: str) -> Sheet:
     return sheet
 
 # %% ../../nbs/10_analysis/10_table_parsing.ipynb #0c2de16f
-def _json_records(path: Path, lines: list[str]) -> Iterator[tuple[int, dict[str, Any]]]:
-    for number, line in enumerate(lines, start=1):
-        if line.strip():
-            try:
-                record = json.loads(line)
-            except (ValueError, RecursionError) as error:
-                raise SetupError(f"{path}, row {number}: this is not JSON ({error}).") from None
-            if not isinstance(record, dict):
-                raise SetupError(f"{path}, row {number}: each line must be one JSON object.")
-            yield number, record
+def _parsed(text: str, where: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise SetupError(f"{where}: this is not JSON ({error}).") from None
 
 
-def _from_records(path: Path, records: Iterable[tuple[int, dict[str, Any]]]) -> Sheet:
+def _json_records(path: Path, lines: list[str]) -> Iterator[tuple[int, Any]]:
+    if path.suffix.lower() != ".json":
+        numbered = ((n, line) for n, line in enumerate(lines, start=1) if line.strip())
+        return ((n, _parsed(line, f"{path}, row {n}")) for n, line in numbered)
+    text = "".join(lines)
+    if text.count("{") > MAX_ROWS:
+        raise _too_large(path)
+    if not isinstance(records := _parsed(text, str(path)), list):
+        raise SetupError(f"{path} must hold a list, with one JSON object for each team.")
+    return enumerate(records, start=1)
+
+
+def _too_large(path: Path) -> SetupError:
+    return SetupError(f"{path} is past the limit of 200 MB or {MAX_ROWS:,} rows.")
+
+
+def _text(value: object) -> str:
+    return str(value).encode(errors="replace").decode()  # JSON can hold half a surrogate pair
+
+
+def _from_records(path: Path, records: Iterable[tuple[int, Any]]) -> Sheet:
     rows, header = dict[int, dict[str, Any]](), dict[str, str]()
     for number, record in records:
+        if not isinstance(record, dict):
+            raise SetupError(f"{path}, row {number}: each row must be one JSON object.")
         rows[number] = {column_key(name): value for name, value in record.items()}
         if len(rows[number]) < len(record):
             raise SetupError(f"{path}, row {number}: two names differ only in case or spacing.")
         header = dict(zip(rows[number], record, strict=True)) | header
     cells = {
-        number: ["" if row.get(name) is None else str(row[name]) for name in header]
+        number: ["" if row.get(name) is None else _text(row[name]) for name in header]
         for number, row in rows.items()
     }
-    return Sheet(path, list(header.values()), cells)
+    return Sheet(path, list(map(_text, header.values())), cells)
 
-
-def read_sheet(path: Path, score: str) -> Sheet:
-    """The table in a file. `score` is the name of a column that its header must have."""
-    suffix = path.suffix.lower()
-    if suffix not in (".csv", ".tsv", ".txt", ".jsonl", ".ndjson", ".parquet"):
-        raise SetupError(f"{path} is not .csv, .tsv, .jsonl or .parquet. Save it as one of them.")
-    too_large = SetupError(f"{path} is past the limit of 200 MB or {MAX_ROWS:,} rows.")
+# %% ../../nbs/10_analysis/10_table_parsing.ipynb #5a1d6420
+def read_sheet(path: Path, score: str | None) -> Sheet:
+    """The table in a file, whose header must name `score`. With None, only the header is wanted."""
+    suffix, most = path.suffix.lower(), HEADER_WITHIN if score is None else MAX_ROWS + HEADER_WITHIN
+    if suffix not in (".csv", ".tsv", ".txt", ".json", ".jsonl", ".ndjson", ".parquet"):
+        raise SetupError(
+            f"{path} is not .csv, .tsv, .json, .jsonl or .parquet. Save it as one of them."
+        )
     if path.stat().st_size > MAX_BYTES:
-        raise too_large
+        raise _too_large(path)
     try:
         if suffix == ".parquet":
-            frame = pl.read_parquet(path, glob=False, n_rows=MAX_ROWS + 1)
-            if len(frame) > MAX_ROWS:
-                raise too_large
-            return _from_records(path, enumerate(frame.iter_rows(named=True), start=1))
-        lines = io.StringIO(path.read_text(encoding="utf-8-sig")).readlines()
+            table = pl.scan_parquet(path, glob=False)
+            if table.select(pl.len()).collect().item() > MAX_ROWS:
+                raise _too_large(path)
+            return _from_records(path, enumerate(table.head(most).collect().to_dicts(), start=1))
+        with path.open(encoding="utf-8-sig") as file:
+            lines = [file.read()] if suffix == ".json" else list(islice(file, most + 1))
     except UnicodeDecodeError as error:
         raise SetupError(f"{path} is not UTF-8 text ({error}). Save it as UTF-8.") from None
     except (OSError, pl.exceptions.PolarsError) as error:
         raise SetupError(f"Cannot read {path}: {error}") from None
     if len(lines) > MAX_ROWS + HEADER_WITHIN:
-        raise too_large
-    if suffix in (".jsonl", ".ndjson"):
+        raise _too_large(path)
+    if "json" in suffix:
         return _from_records(path, _json_records(path, lines))
     return _delimited(path, lines, score)
 
-# %% ../../nbs/10_analysis/10_table_parsing.ipynb #8bf8835e
+# %% ../../nbs/10_analysis/10_table_parsing.ipynb #c47a64bd
 def _pattern(mark: str, grouping: str) -> re.Pattern[str]:
     whole = rf"([1-9]\d{{0,2}}([{grouping} '](\d{{3}}))+|\d+)"
     return re.compile(rf"[-+]?({whole}([{mark}]\d*)?|[{mark}]\d+)([eE][-+]?\d+)?", re.ASCII)
@@ -174,7 +197,7 @@ def decimal_mark(sheet: Sheet, columns: list[int]) -> str:
     for mark, (row, cell) in doubtful.items():
         if mark != likely:
             why = f"is the {mark!r} in {cell!r} a decimal mark or a thousands mark? "
-            raise sheet.error(row, why + 'Pass decimal="." or decimal=",".')
+            raise sheet.error(row, why + 'Set decimal="." or decimal=",".')
     return likely
 
 

@@ -8,6 +8,7 @@ __all__ = ['T', 'stores', 'read_stores', 'submissions', 'journal', 'posts', 'tra
 
 # %% ../../nbs/09_runs/03_frames.ipynb #ea179462
 import json
+import re
 import time
 import warnings
 from collections import Counter
@@ -20,7 +21,7 @@ from pydantic import TypeAdapter
 
 from .folder import Manifest, RunFolder
 from .starter import STARTER, load_starter
-from ..settings import TeamSpec
+from ..settings import RUN_MODEL, TeamSpec, team_label
 from ..status import HELD, Ending, Status, StopReason, unrecorded_ending
 from ..store import queries, summaries
 from ..store.database import DamagedStore, Store
@@ -246,6 +247,13 @@ def _budget_labels(manifest: Manifest) -> Iterator[dict[str, Any]]:
         yield row | {"start_size": spec.size, "start_from": start_from}
 
 
+def _profile(spec: TeamSpec, manifest: Manifest) -> str | None:
+    """The team's models, by the names that a launch takes."""
+    own = (re.sub(r" \(\d+\)$", "", spec.profile_of(n)) for n in range(len(spec.models)))
+    names = (manifest.profile_name if name == RUN_MODEL else name for name in own)
+    return team_label([name or model for name, model in zip(names, spec.models, strict=True)])
+
+
 def _labels(folder: RunFolder, manifest: Manifest) -> pl.DataFrame:
     """For each team, the columns that say what it is a sample of."""
     rows, starter = [], starter_of(folder)
@@ -260,7 +268,12 @@ def _labels(folder: RunFolder, manifest: Manifest) -> pl.DataFrame:
         row |= {"tuning": _label(tuning), "floor": floor, "seed": manifest.seed}
         row |= manifest.model_dump(include={"max_cost", "legacy_fingerprint"})
         row |= {"legacy_tuning": _label(manifest.legacy_tuning), "best_possible": best_possible}
-        rows += [row | dict.fromkeys(["schedule", "bracket", "seats", "cuts"]) | own] * count
+        rows += [
+            row
+            | dict.fromkeys(["schedule", "bracket", "seats", "cuts"])
+            | own
+            | {"profile": _profile(spec, manifest)}
+        ] * count
     numbers = {"floor": float, "seed": int, "max_cost": float, "best_possible": float}
     numbers |= dict.fromkeys(["bracket", "seats", "start_size"], int)
     return pl.DataFrame(rows, schema={name: numbers.get(name, str) for name in rows[0]})

@@ -94,7 +94,8 @@ def _tuning(
 # %% ../../nbs/09_runs/11_saved_launch.ipynb #5daf401b
 def _shown(settings: Settings) -> dict[str, Any]:
     """Request fields may hold a header with a key in it, so only their names are written."""
-    shown = settings.model_dump(mode="json", exclude={"out", "warm", "profile", "profiles"})
+    apart = {"out", "warm", "profile", "profiles", "profile_name"}
+    shown = settings.model_dump(mode="json", exclude=apart)
     profiles = {
         name: each.model_dump(mode="json", exclude={"extra"}) | {"extra": sorted(each.extra)}
         for name, each in settings.models.items()
@@ -136,6 +137,7 @@ def manifest_of(
         arm_tuning={n: _tuning(settings, _tool_code, arm.model) for n, arm in arms if arm.model},
         arm_caps=settings.arm_caps,
         start_from=start_from,
+        profile_name=settings.profile_name,
     )
 
 # %% ../../nbs/09_runs/11_saved_launch.ipynb #f3c014ff

@@ -246,6 +246,7 @@ def build(seed: Seed = 0, size: Literal["small", "default", "large"] = "default"
     words = {name.lower(): value for name, value in limits.items()}
     return Task(
         name="active_learning",
+        best_possible=100,
         instruction=INSTRUCTION.format(repeats=repeats, **words),
         verify=Scorer(seed, repeats, hidden, held_out),
         submit=("solution.py",),

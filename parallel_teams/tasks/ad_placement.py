@@ -169,6 +169,7 @@ def build(seed: Seed = 0, size: Literal["small", "default", "large"] = "default"
     )
     return Task(
         name="ad_placement",
+        best_possible=100,
         instruction=INSTRUCTION.format(
             side=SIDE,
             last=SIDE - 1,

@@ -316,6 +316,7 @@ def build(seed: Seed = 0, size: Literal["small", "default", "large"] = "default"
     cases = make_cases(public, problem, 32)
     return Task(
         name="cantilever",
+        best_possible=100,
         instruction=INSTRUCTION.format(
             **problem,
             last=2 * problem["cells"],

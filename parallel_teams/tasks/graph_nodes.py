@@ -240,6 +240,7 @@ def build(seed: Seed = 0, size: Literal["small", "default", "large"] = "default"
     )
     return Task(
         name="graph_nodes",
+        best_possible=1,
         instruction=INSTRUCTION.format(
             nodes=nodes,
             columns=COLUMNS,

@@ -233,6 +233,7 @@ def build(seed: Seed = 0, size: Literal["small", "default", "large"] = "default"
     rows = (",".join(f"{value:g}" for value in row) for row in survey)
     return Task(
         name="gravity",
+        best_possible=100,
         instruction=INSTRUCTION.format(
             shape=STACK.format(slices) if slices > 1 else "It is a single block.",
             stations=len(survey),

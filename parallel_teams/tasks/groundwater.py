@@ -154,6 +154,7 @@ def build(seed: Seed = 6) -> Task:
     ranges = {name: list(bounds) for name, bounds in SPACE.items()}
     return Task(
         name="groundwater",
+        best_possible=100,
         instruction=INSTRUCTION.format(
             noise=NOISE, detection=DETECTION, porosity=POROSITY, **ranges
         ),

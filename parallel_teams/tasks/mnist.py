@@ -289,6 +289,7 @@ def build(
     carried = public[:-checked][:2000]
     return Task(
         name="mnist",
+        best_possible=0,
         instruction=INSTRUCTION.format(
             gate=100 * gate,
             hidden=len(live),

@@ -179,6 +179,7 @@ def build(seed: Seed = 0, size: Literal["small", "default", "large"] = "default"
     )
     return Task(
         name="moe_balance",
+        best_possible=100,
         instruction=instruction,
         verify=Scorer(seed, repeats, seconds),
         submit=("solution.py",),

@@ -285,6 +285,7 @@ def build(seed: Seed = 0, size: Literal["small", "default", "large"] = "default"
     imports = "import base64, os, re, subprocess, sys\nfrom pathlib import Path"
     return Task(
         name="polyomino",
+        best_possible=100,
         instruction=INSTRUCTION.format(
             counts=list(counts),
             compile=COMPILE,

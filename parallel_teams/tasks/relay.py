@@ -58,6 +58,7 @@ class Locks:
             name=name,
             instruction=instruction,
             verify=self,
+            best_possible=self.stages,
             space=self.space,
             move=self.move,
             workspace={"answer.json": json.dumps(dict.fromkeys(self.space, 0))},

@@ -189,7 +189,9 @@ class Scoreboard:
         await asyncio.gather(*self._pending, return_exceptions=True)
 
     async def hold_out(self) -> None:
-        """Score the team's best once more, on the held-out data."""
+        """Score the team's best once more, unless the verifier says it has no held-out data."""
+        if getattr(self._verifier.task.verify, "holdout", True) is None:
+            return
         best = self._store.best(self._direction)
         if best and not queries.holdout(self._store, best.id):
             verdict, _ = await self._verifier.score(self._store.files(best.files), holdout=True)

@@ -26,20 +26,25 @@ TaskLike = Task | str | os.PathLike[str]
 def _call(make: Callable[..., Task], name: str, options: dict[str, Any], *path: Path) -> Task:
     """Call a task's `build` or an adapter's `load`, with options checked by its annotations."""
     known = dict(list(inspect.signature(make).parameters.items())[len(path) :])
-    for option in options.keys() - known.keys():
+    for option in options.keys() - {*known, "best_possible"}:
         if not known:
             raise SetupError(f"The task {name} takes no options. Remove {option}.")
         raise unknown(f"option of {name}", option, known)
     fields: dict[str, Any] = {key: (each.annotation, each.default) for key, each in known.items()}
+    fields["best_possible"] = float | None, None  # a format may have no word for it
     checked = create_model("Options", __base__=Checked, **fields).parse(options, f"The task {name}")
-    instance = ", ".join(f"{k}={v}" for k, v in checked.model_dump(exclude_defaults=True).items())
-    return make(*path, **dict(checked)).model_copy(update={"instance": instance})
+    given = checked.model_dump(exclude_defaults=True)
+    bound = {"best_possible": given.pop("best_possible")} if "best_possible" in given else {}
+    instance = ", ".join(f"{k}={v}" for k, v in given.items())
+    task = make(*path, **{key: getattr(checked, key) for key in known})
+    return task.model_copy(update={"instance": instance, **bound})
 
 
 def load_task(task: TaskLike, **options: Any) -> Task:
     """The task with this bundled name, or the one at this path. A `Task` is returned as it is.
 
     Some take `options`, which can also follow the name: "gravity:seed=2,size=small".
+    Every task takes `best_possible`.
     """
     if isinstance(task, Task) and not options:
         return task

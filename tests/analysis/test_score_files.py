@@ -84,7 +84,7 @@ def test_a_named_column_replaces_the_one_called_score():
         ("team_size,score\n1,2\nteam_size,score\n", "row 3"),
         ('note,score\n"open,1\nb,2\n', "row 2: a quotation mark"),
         ("task,score\nMaze,1\nmaze,2\n", "row 3: is 'maze' the same `task` as 'Maze'"),
-        ("status,score\nok,1\n", "row 2: `status` is 'ok'"),
+        ("status,score\nodd,1\n", "row 2: `status` is 'odd'.* Only if every score counts"),
         ("score,Score\n1,2\n", "two columns for `score`"),
         ("team_size,accuracy\n1,2\n", "no 'score' column.*accuracy"),
         ("team_size,score\n", "no rows"),
@@ -100,7 +100,7 @@ def test_what_cannot_be_read_names_the_row_and_the_cause(text, cause):
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
-        ('{"score": true}', "not a number"),
+        ('{"score": [1]}', "not a number"),
         ('{"score": NaN}', "not a number"),
         ('{"other": 1}', "score is empty"),
         ('{"score": 1', "not JSON"),
@@ -134,5 +134,74 @@ def test_a_blank_line_in_a_lone_column_never_vanishes_silently():
     assert read('score\n1\n""\n2\n', floor=0)["score"].to_list() == [1, None, 2]
 
 
-def test_a_task_may_be_called_median():
-    assert len(read("task,score\n" + "median,1\n" * 3)) == 3
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "rows",
+    [
+        "median,1 median,1 median,1",
+        "gcd,0.5 median,0.9 sort,0.1 sum,0.3",
+        "gcd,1 sort,1 fib,0 median,1",
+        "sum,3 mean,7 total,2 gcd,5 lcm,4",
+    ],
+)
+def test_a_problem_may_have_the_name_of_a_summary(rows):
+    assert len(read("problem,score\n" + rows.replace(" ", "\n"))) == len(rows.split())
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        "a,1,0.1 b,1,0.2 c,1,0.7 Mean,1,0.33",
+        "a,1,1 b,1,2 Subtotal,1,3 c,5,7 d,5,9",
+        "a,1,1 b,5,7 c,1,2 d,5,9 avg,1,1.5 avg,5,8",
+        "a,1,1 b,1,2 Total,,77",
+    ],
+)
+def test_a_summary_is_known_by_its_figure_or_its_gaps(rows):
+    with pytest.raises(SetupError, match="marks a summary"):
+        read("run,team_size,score\n" + rows.replace(" ", "\n"))
+
+
+def test_a_total_that_is_out_of_date_is_pointed_out():
+    with pytest.warns(DataNote, match="row 4: 'Total' is read as a team"):
+        read("run,score\na,1\nb,2\nTotal,9\n")
+
+
+@pytest.mark.parametrize("name", ["n_agents", "Num Agents", "agents per team"])
+def test_a_count_of_agents_is_the_team_size(name):
+    with pytest.warns(DataNote, match="is read as the team size"):
+        assert read(f"{name},score\n5,1\n").rows() == [(5, 1)]
+
+
+@pytest.mark.filterwarnings("ignore::parallel_teams.analysis.pools.DataNote")
+def test_a_crash_that_was_logged_as_zero_never_wins():
+    log = "loss\tstatus\n0.99\tkeep\n1.01\tdiscard\n0.0\tcrash\nn/a\tOOM\n"
+    options = {"columns": {"score": "loss"}, "direction": "min"}
+    left_out, floored = (read(log, "log.tsv", **options, floor=floor) for floor in (None, 3))
+    assert pt.selection_curve(left_out, [1, 2])["expected"].to_list() == [1, 0.99]
+    assert pt.selection_curve(floored, [1, 4])["expected"].to_list() == [2, 0.99]
+    with pytest.warns(DataNote, match="1 rows crashed. The status is ignored"):
+        read("score,status\n1,keep\n0,crash\n", columns={"status": None})
+
+
+@pytest.mark.parametrize(("size", "tasks"), [(1, ["a.csv", "b.csv"]), (5, None)])
+def test_files_on_different_scales_are_not_pooled_in_silence(size, tasks):
+    Path("a.csv").write_text("score\n0.5\n0.7\n")
+    Path("b.csv").write_text(f"team_size,score\n{size},590\n{size},610\n")
+    with pytest.warns(DataNote, match="near 0.6 in a.csv and near 600 in b.csv"):
+        frame = pt.read_scores(["a.csv", "b.csv"])
+    assert (frame["task"].unique().sort().to_list() if "task" in frame else None) == tasks
+
+
+def test_solved_or_not_is_a_score_in_any_format():
+    rows = [{"solved": True, "code": "x" * 200_000}, {"solved": False, "code": "y"}]
+    texts = {"a.json": json.dumps(rows, indent=1), "a.jsonl": "\n".join(map(json.dumps, rows))}
+    for name, text in (texts | {"a.csv": pl.DataFrame(rows).write_csv()}).items():
+        assert read(text, name, columns={"score": "solved"})["score"].to_list() == [1, 0]
+        assert table_parsing.read_sheet(Path(name), None).header == ["solved", "code"]
+
+
+def test_a_file_with_too_many_rows_is_refused_before_its_end(monkeypatch):
+    monkeypatch.setattr(table_parsing, "MAX_ROWS", 10)
+    with pytest.raises(SetupError, match="past the limit"):
+        read(b"score\n" + b"1\n" * 100_000 + b"\xff")

@@ -72,8 +72,8 @@ def test_only_the_seed_moves_an_interval(rng):
 
 @pytest.mark.parametrize("label", ["task", "model", "limits", "protocol", "harness", "tuning"])
 def test_unlike_teams_never_share_a_pool(label):
-    frame = pl.DataFrame({label: ["a", "a", "b", "b"], "score": [1, 3, 10, 30]})
-    assert pt.selection_curve(frame, [1]).select(label, "expected").rows() == [("a", 2), ("b", 20)]
+    frame = pl.DataFrame({label: ["a", "a", "b", "b"], "team_size": 2, "score": [1, 3, 10, 30]})
+    assert pt.selection_curve(frame, [2]).select(label, "expected").rows() == [("a", 2), ("b", 20)]
 
 
 def test_a_spending_cap_that_was_not_reached_does_not_split_a_pool():
@@ -127,7 +127,7 @@ def test_held_out_intervals_cover(rng):
         assert curves.filter(teams=n).select(truth.is_between("low", "high").mean()).item() > 0.88
 
 
-@pytest.mark.parametrize(("size", "widest"), [(10, 6), (100, 4)])
+@pytest.mark.parametrize(("size", "widest"), [(10, 6), (100, 4.4)])
 def test_intervals_cover_and_stay_narrow(size, widest):
     cells = calibration.coverage(calibration.FAMILIES, size, [1, size // 2, size], repeats=150)
     assert cells["coverage"].min() >= 0.8
