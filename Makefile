@@ -61,8 +61,9 @@ lint: .venv/installed
 drift: .venv/installed
 	$(BIN)/python scripts/notebooks.py --check
 
+# The tutorial writes into its project folder, so test-docs runs a copy of it.
 notebooks: setup
-	$(BIN)/nbdev-test --n-workers 2
+	$(BIN)/nbdev-test --n-workers 2 --skip-file-glob tutorial.ipynb
 
 # The tests' arrays are small, so more threads only spin. Many tests wait, so there is a spare worker.
 test: export OPENBLAS_NUM_THREADS := 1

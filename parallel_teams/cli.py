@@ -208,8 +208,8 @@ def report(
     teams, notes = scores_and_notes(scores, columns=columns, **reading)
     for note in notes:
         warnings.warn(note, stacklevel=1)
-    about = {"sources": scores, "notes": [in_flags(note, ["column", *reading]) for note in notes]}
-    _print(pt.write_report(teams, out, budget, unit=unit, latex=latex, **about))
+    notes += [f"The score is the column {columns['score']!r}."] if "score" in columns else []
+    _print(pt.write_report(teams, out, budget, unit=unit, latex=latex, sources=scores, notes=notes))
     return 0
 
 

@@ -113,7 +113,8 @@ class Plausible:
         all_below = np.exp(n * self._log_below[:, :-1])
         gain = _tail_gain(self._log_beyond, n) - _tail_gain(self._log_past_ceiling, n)
         loss = all_below[:, 1:] @ self._gaps + self._lower * all_below[:, 0] / n
-        return np.clip(self._best + self._upper * gain - loss, self._floor, self._ceilings)
+        values: Array = self._best + self._upper * gain - loss
+        return values.clip(self._floor, self._ceilings)
 
 
 def interval(draws: Array, estimate: float | None = None) -> tuple[float, float]:

@@ -22,8 +22,8 @@ LABELS = (*TASK, "harness", "model", "tuning", "limits", *SPECIAL, "protocol", "
 UNFINISHED = (Status.STOPPED, Status.RUNNING)
 STATUSES = (Status.FINISHED, *UNFINISHED, Status.QUEUED, Status.FAILED, Status.PRUNED)
 LIKE_A_SIZE = re.compile(r"(?i)(team|group|^)\W*_?size|agents|members|^k$")
-_NUMERIC = ("score", "team_size", "floor", "best_possible", "holdout_score")
-_NUMERIC += ("cost", "tokens", "seconds")
+_NUMERIC = ["score", "team_size", "floor", "best_possible", "holdout_score"]
+_NUMERIC += ["cost", "tokens", "seconds"]
 
 
 def _refuse(frame: pl.DataFrame, wrong: pl.Expr, why: str) -> None:
@@ -102,8 +102,8 @@ def with_solos_merged(teams: pl.DataFrame) -> pl.DataFrame:
 
 # %% ../../nbs/10_analysis/02b_labels.ipynb #abfb16c0
 def varying_labels(teams: pl.DataFrame, names: list[str]) -> list[str]:
-    kinds = teams.with_columns(pl.col("^cuts$").forward_fill().backward_fill())
-    kinds = kinds.select(names).unique().to_dicts()
+    teams = teams.with_columns(pl.col("^cuts$").forward_fill().backward_fill())
+    kinds = teams.select(names).unique().to_dicts()
     shared = [kind for kind in kinds if kind["team_size"] > 1]
 
     def varies(name: str) -> bool:

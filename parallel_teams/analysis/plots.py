@@ -15,9 +15,19 @@ import polars as pl
 from .advice import percent
 from .curves import selection_curve
 from .labels import TASK
-from .pools import pools_of, result_frame
+from .next_runs import MIN_POOL
+from .pools import has_held_out, pools_of, result_frame
 from ..errors import SetupError
-from ..runs.charts import MAX_ROWS, Figure, Panels, figure, panels, players
+from parallel_teams.runs.charts import (
+    HOVER,
+    MAX_ROWS,
+    Figure,
+    Panels,
+    figure,
+    panels,
+    players,
+    with_hover,
+)
 from ..verdicts import BETTER
 
 # %% ../../nbs/10_analysis/12_plots.ipynb #db21c326
@@ -63,8 +73,10 @@ def distribution_chart(frame: pl.DataFrame) -> Figure:
     y = alt.Y("arm:N", title=None).scale(domain=_arms(data))
     x = alt.X("score:Q", title=_score_title(data, "A team's score")).scale(zero=False)
     offset = alt.YOffset("jitter:Q").scale(domain=[-1.8, 1.8])
-    dots = alt.Chart(data.select("arm", "score", "jitter")).mark_circle(size=36, opacity=0.65)
-    means = alt.Chart(data.select("arm", score="mean").unique(maintain_order=True))
+    each = with_hover(data.select("arm", "score", "jitter"), "{arm}: {score}")
+    dots = alt.Chart(each).mark_circle(size=36, opacity=0.65).encode(**HOVER)
+    each = data.select("arm", "pool", score="mean").unique(maintain_order=True)
+    means = alt.Chart(with_hover(each, "{arm}: mean {score}, of {pool}")).encode(**HOVER)
     layers = [
         dots.encode(x, y, offset, _colour(data, legend=False)),
         means.mark_tick(color="black", thickness=2, size=38).encode(x, y),
@@ -79,17 +91,23 @@ def curve_chart(curve: pl.DataFrame) -> Figure:
     unit, held_out = curve["unit"][0].replace("_", "-"), curve["holdout"][0]
     what = "Held-out score of the chosen team" if held_out else "Expected best score"
     x = alt.X("budget:Q", title=f"Budget ({unit})").scale(type="log", nice=False, padding=8)
-    data = curve.select("arm", "budget", "expected", "low", "high", "normal")
+    sound = (pl.col("pool") >= MIN_POOL) | pl.col("best_possible").is_not_null()
+    figures = pl.when(sound).then(pl.col("low", "high", "normal"))
+    data = curve.select("arm", "budget", "expected", figures)
+    text = f"{{arm}}, {{budget}} {unit}: {{expected}} (95% interval {{low}} to {{high}})"
+    data = with_hover(data, text)
     base = alt.Chart(data).encode(x, _colour(curve))
     label, scale = _score_title(curve, what), alt.Scale(zero=False)
     y = {name: alt.Y(f"{name}:Q", title=label, scale=scale) for name in data.columns}
     lone = base.transform_joinaggregate(points="valid(low)", groupby=["arm"])
     layers = [
         base.mark_area(opacity=0.15).encode(y["low"], y2="high:Q"),
-        lone.transform_filter("datum.points == 1").mark_rule().encode(y["low"], y2="high:Q"),
+        lone.transform_filter("datum.points == 1")
+        .mark_rule()
+        .encode(y["low"], y2="high:Q", **HOVER),
         base.mark_line(strokeDash=[4, 3], strokeWidth=1.2).encode(y["normal"]),
         base.mark_line(strokeWidth=2.2).encode(y["expected"]),
-        base.mark_circle(size=22, opacity=1).encode(y["expected"]),
+        base.mark_circle(size=30, opacity=1).encode(y["expected"], **HOVER),
     ]
     title = "score against cost" if unit == "dollars" else "what a budget buys"
     key = "Solid: exact, with its 95% band. Dashed: the normal model."
@@ -101,8 +119,9 @@ def sweep_chart(options: pl.DataFrame) -> Figure:
     _expect(options, "probability", "pt.recommend(...).options")
     chance = pl.Series([percent(p) if len(options) > 1 else "" for p in options["probability"]])
     data = options.select("arm", "estimate", "low", "high", "extrapolated", chance=chance)
+    data = with_hover(data, "{arm}: {estimate} (95% interval {low} to {high})")
     y = alt.Y("arm:N", title=None).scale(domain=_arms(options))
-    base = alt.Chart(data).encode(y, _colour(options, legend=False))
+    base = alt.Chart(data).encode(y, _colour(options, legend=False), **HOVER)
     label, scale = _score_title(options, "Expected best score"), alt.Scale(zero=False, padding=16)
     low, estimate = (alt.X(f"{x}:Q", title=label, scale=scale) for x in ("low", "estimate"))
     point = base.encode(estimate)
@@ -112,6 +131,9 @@ def sweep_chart(options: pl.DataFrame) -> Figure:
         point.mark_circle(size=130, opacity=1),
         hollow.mark_circle(size=50, opacity=1),
         point.mark_text(dy=-15).encode(text="chance:N", color=alt.value("#222222")),
+        base.transform_filter("!isValid(datum.estimate)")
+        .mark_text(text="too little data", x=8, align="left")
+        .encode(color=alt.value("#222222")),
     ]
     title = f"team sizes at {options['budget'][0]:,g} {options['unit'][0].replace('_', '-')}"
     key = "95% intervals, and the chance of being the best. Hollow: extrapolated."
@@ -124,6 +146,7 @@ def marginal_chart(gains: pl.DataFrame) -> Figure:
     least = gains.select(pl.col("gain").max()).item() * 1e-4
     shown = gains.filter(pl.col("gain") > least)
     data = shown.select("arm", "budget", "gain", "high", pl.col("low").clip(least))
+    data = with_hover(data, "{arm}, {budget} agents: {gain} for each added agent")
     x = alt.X("budget:Q", title="Budget (agents)").scale(type="log", nice=False, padding=8)
     base = alt.Chart(data).encode(x, _colour(gains))
     label, scale = "Gain in score for each added agent", alt.Scale(type="log", nice=False)
@@ -131,13 +154,13 @@ def marginal_chart(gains: pl.DataFrame) -> Figure:
     layers = [
         base.mark_area(opacity=0.15).encode(low, y2="high:Q"),
         base.mark_line(strokeWidth=2.2).encode(gain),
-        base.mark_circle(size=22, opacity=1).encode(gain),
+        base.mark_circle(size=22, opacity=1).encode(gain, **HOVER),
     ]
     return _figure(gains, layers, "what one more agent adds", "With 95% bands.")
 
 # %% ../../nbs/10_analysis/12_plots.ipynb #ae4f6c8c
 def _points(teams: pl.DataFrame, budget: int) -> pl.DataFrame:
-    kinds = {"live": False} | ({"held out": True} if "holdout_score" in teams else {})
+    kinds = {"live": False} | ({"held out": True} if has_held_out(teams) else {})
     shape = pl.format("{} \N{MULTIPLICATION SIGN} {}", "teams", "team_size")
     schedule = pl.col("arm").str.extract("^(halving|tournament)")
     shape = (
@@ -158,10 +181,12 @@ def _points(teams: pl.DataFrame, budget: int) -> pl.DataFrame:
 def _panel(points: pl.DataFrame, title: str, better: str | None) -> Any:
     axis = alt.Axis(labelAngle=0, labelExpr="split(datum.label, '\\n')")
     kinds = points["kind"].unique(maintain_order=True).to_list()
-    base = alt.Chart(points).encode(
+    text = "{shape}{kind}: {expected} (95% interval {low} to {high})"
+    base = alt.Chart(with_hover(points, text)).encode(
         alt.X("shape:N", title="Teams \N{MULTIPLICATION SIGN} size", sort=None, axis=axis),
         alt.XOffset("kind:N", sort=kinds).scale(paddingOuter=1),
         alt.Color("kind:N", title="Score", sort=kinds),
+        **HOVER,
     )
     words = better and f"Expected best score ({better} is better)"
     scale = alt.Scale(zero=False, nice=False, padding=10)

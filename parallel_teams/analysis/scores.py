@@ -39,6 +39,7 @@ from ..verdicts import Direction
 _WHOLE = ("team_size", "tokens", "input_tokens", "output_tokens", "steps", "seats", "start_size")
 _REAL = ("score", "holdout_score", "floor", "best_possible", "cost", "seconds", "wait_seconds")
 KNOWN = {*_WHOLE, *_REAL, *LABELS, "direction", "status", "history", "team", "seed", "bracket"}
+_A_LOSS = re.compile(r"(?i)loss|error|perplex|latency|runtime|regret|(\b|_)(bpb|ppl|r?mse|mae)\b")
 _A_SIZE = re.compile(r"(n|num|numberof)(agent|member)s|agentcount|agentsperteam|groupsize")
 
 
@@ -188,6 +189,10 @@ def _read_table(path: Path, options: _Options, notes: list[str]) -> pl.DataFrame
     numeric = [place for name, place in places.items() if name in _WHOLE + _REAL]
     mark = options.decimal or decimal_mark(sheet, numeric)
     notes += [*check_summaries(sheet, places["score"], mark), *_status_notes(sheet, places)]
+    named = sheet.header[places["score"]]
+    if _A_LOSS.search(named) and not (options.direction or "direction" in places):
+        cure = 'If lower is better, set direction="min".'
+        notes.append(f'{path}: "{named}" sounds like a loss, and higher is taken as better. {cure}')
     notes += _blank_line_notes(sheet, options.floor)
     rows = list(_rows(sheet, places, mark, options.floor))
     schema = {name: int if name in _WHOLE else float if name in _REAL else str for name in rows[0]}

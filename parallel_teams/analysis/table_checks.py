@@ -66,8 +66,9 @@ def check_summaries(sheet: Sheet, place: int, mark: str) -> Iterator[str]:
         yield str(sheet.error(at, f"{last!r} is read as a team. If it is a summary, delete it."))
 
 # %% ../../nbs/10_analysis/10b_table_checks.ipynb #d1190cbf
-ENDED = "ok success succeeded complete completed done keep kept discard discarded".split()
-CRASHED = "crash crashed error errored oom timeout timedout killed".split()
+ENDED = {"ok", "success", "succeeded", "complete", "completed", "done"}
+ENDED |= {"keep", "kept", "discard", "discarded"}
+CRASHED = {"crash", "crashed", "error", "errored", "oom", "timeout", "timedout", "killed"}
 
 
 def read_status(cell: str) -> str:

@@ -153,7 +153,10 @@ def _with_use(
 
 def _arm_leads(teams: pl.DataFrame, valid: pl.DataFrame, unit: str) -> Iterator[dict[str, Any]]:
     """The race of one arm against the solo agents."""
-    reach = teams.select((pl.col(unit) / pl.col("team_size")).median().over("team_size").min())
+    used = pl.col(unit) / pl.col("team_size")
+    if "best_possible" in teams:
+        used = pl.when(pl.col("score") == pl.col("best_possible")).then(used.max()).otherwise(used)
+    reach = teams.select(used.median().over("team_size").min())
     best = pl.col("score").max() if teams["direction"][0] == "max" else pl.col("score").min()
     for budget in np.unique(np.ceil(np.linspace(0, reach.item(), POINTS + 1)[1:])):
         scores = valid.filter(pl.col("used") <= budget).group_by("team").agg(best)

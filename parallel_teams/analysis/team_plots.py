@@ -13,10 +13,11 @@ import polars as pl
 
 from .flows import reach_curve
 from ..errors import SetupError
-from ..runs.charts import PALETTE, Figure, figure
+from ..runs.charts import HOVER, PALETTE, Figure, figure, with_hover
 
 # %% ../../nbs/10_analysis/16_team_plots.ipynb #3b3f97e6
-MAX_MARKS = 400
+MAX_MARKS = 1000
+_KINDS = {"new best": "circle", "tie": "square", "join": "diamond", "message": "triangle-up"}
 
 
 def _time_unit(clock: str, longest: Any) -> tuple[str, float]:
@@ -26,47 +27,82 @@ def _time_unit(clock: str, longest: Any) -> tuple[str, float]:
     return ("minutes", 60) if longest > 300 else ("seconds", 1)
 
 
-def lanes_chart(
-    relay: pl.DataFrame, flows: pl.DataFrame, size: int, clock: str, title: str, who: str
-) -> Figure:
-    """One team's `relay` and `flows`."""
-    if relay.is_empty():
-        raise SetupError("This team has no valid submission.")
-    unit, length = _time_unit(clock, relay["seconds"].max())
-    relay = relay.with_columns(time=pl.col(clock) / length)
-    shown = relay.tail(MAX_MARKS)
-    starts = relay.select(parents="submission", start="time", source="agent")
-    links = shown.explode("parents").join(starts, "parents")
-    messages = flows.join(shown.group_by("agent").agg(until=pl.col("seconds").max()), "agent")
-    messages = messages.filter(pl.col("seconds") <= pl.col("until")).sort("seconds").tail(MAX_MARKS)
-    start, time = pl.col(f"sent_{clock}") / length, pl.col(clock) / length
-    kind = pl.when("join").then(pl.lit("join")).when("tied").then(pl.lit("tie"))
-    dots = shown.select("time", "agent", "score", kind=kind.otherwise(pl.lit("new best")))
+def _described(messages: pl.DataFrame) -> pl.DataFrame:
+    readers = pl.col("readers").cast(pl.List(str)).list.join(", ").replace("", "nobody")
+    text = "{kind} {id} by agent {agent}, score {score}: {title}\nRead by {who}."
+    return with_hover(messages.with_columns(who=readers), text)
 
-    x = alt.X("time:Q", title=f"Time ({unit})").scale(zero=len(shown) == len(relay))
-    ticks = list(range(0, size, -(-size // 20)))
+
+def _lanes_key(parts: dict[str, pl.DataFrame]) -> str:
+    counts = (
+        f"{name}: {f'the newest {MAX_MARKS:,} of ' * (len(rows) > MAX_MARKS)}{len(rows):,}"
+        for name, rows in parts.items()
+    )
+    return "; ".join(counts).capitalize() + "."
+
+# %% ../../nbs/10_analysis/16_team_plots.ipynb #bb6f3edb
+def lanes_chart(
+    relay: pl.DataFrame,
+    flows: pl.DataFrame,
+    messages: pl.DataFrame,
+    size: int,
+    clock: str,
+    title: str,
+    who: str,
+) -> Figure:
+    """One team's `relay`, `flows` and `messages`."""
+    if relay.is_empty() and messages.is_empty():
+        raise SetupError("This team has no valid submission, and has sent no message.")
+    key = _lanes_key({"records": relay, "messages": messages, "readings": flows})
+    unit, length = _time_unit(clock, pl.concat([relay["seconds"], messages["seconds"]]).max())
+    time, start = (pl.col(name) / length for name in (clock, f"sent_{clock}"))
+    relay = relay.with_columns(time=time)
+    starts = relay.select(parents="submission", start="time", source="agent")
+    links = relay.tail(MAX_MARKS).explode("parents").join(starts, "parents").tail(2 * MAX_MARKS)
+    links = with_hover(links, "Agent {agent} had heard of submission {parents}, by agent {source}")
+    kind = pl.when("join").then(pl.lit("join")).when("tied").then(pl.lit("tie"))
+    dots = relay.tail(MAX_MARKS).with_columns(kind=kind.otherwise(pl.lit("new best")))
+    dots = with_hover(dots, "{kind}: {score}, submission {submission} by agent {agent}")
+    taken = flows.sort("seconds").tail(MAX_MARKS).with_columns(start=start, time=time)
+    medium = pl.when(pl.col("letter").is_null()).then(pl.lit("post")).otherwise(pl.lit("letter"))
+    taken = taken.with_columns(kind=medium, id=pl.coalesce("letter", "post"))
+    taken = taken.join(messages.select("kind", "id", "title", own="score"), ["kind", "id"])
+    taken = with_hover(taken, "{kind} {id}, agent {source} to {agent}, score {own}: {title}")
+    sent = _described(messages.tail(MAX_MARKS)).with_columns(time=time, kind=pl.lit("message"))
+
+    x = alt.X("time:Q", title=f"Time ({unit})").scale(zero=False, padding=10)
     y = alt.Y("agent:Q", title="Agent").scale(domain=[size - 0.5, -0.5], nice=False)
-    y = y.axis(values=ticks, format="d")
+    y = y.axis(values=list(range(0, size, -(-size // 20))), format="d")
+    colours = [PALETTE[0], PALETTE[4], PALETTE[5], PALETTE[6]]
+    shape = alt.Shape("kind:N", title=None).scale(domain=[*_KINDS], range=[*_KINDS.values()])
+    colour = alt.Color("kind:N", title=None).scale(domain=[*_KINDS], range=colours)
 
     def lines(data: pl.DataFrame, **look: Any) -> Any:
-        chart = alt.Chart(data.select("start", "source", "time", "agent").tail(4 * MAX_MARKS))
-        return chart.mark_rule(**look).encode(x, y, x2="start:Q", y2="source:Q")
+        chart = alt.Chart(data.select("start", "source", "time", "agent", "hover"))
+        return chart.mark_rule(**look).encode(x, y, x2="start:Q", y2="source:Q", **HOVER)
 
-    kinds, colours = ["new best", "tie", "join"], [PALETTE[0], PALETTE[4], PALETTE[5]]
-    shapes = ["circle", "square", "diamond"]
-    shape = alt.Shape("kind:N", title=None).scale(domain=kinds, range=shapes)
-    colour = alt.Color("kind:N", title=None).scale(domain=kinds, range=colours)
+    def marks(data: pl.DataFrame, **look: Any) -> Any:
+        chart = alt.Chart(data.select("time", "agent", "kind", "hover"))
+        return chart.mark_point(opacity=1, **look).encode(x, y, shape, colour, **HOVER)
+
     layers = (
-        lines(messages.with_columns(start=start, time=time), color="#999999", opacity=0.35),
+        lines(taken, color="#999999", opacity=0.4),
         lines(links, color=PALETTE[0], strokeWidth=1.6),
-        alt.Chart(dots).mark_point(filled=True, opacity=1, size=70).encode(x, y, shape, colour),
+        marks(sent.filter(who="nobody"), size=36, yOffset=7, strokeWidth=1),
+        marks(sent.filter(pl.col("who") != "nobody"), size=44, yOffset=7, filled=True),
+        marks(dots, size=70, filled=True),
     )
-    key = "Bold: from the records that its author knew of. Faint: messages."
-    return figure(*layers, title=title, subtitle=[who, key], height=min(max(26 * size, 110), 420))
+    lines_key = "Bold: from the records that its author knew of. Faint: readings. Hollow: unread."
+    height = min(max(32 * size, 120), 440)
+    return figure(*layers, title=title, subtitle=[who, key, lines_key], height=height)
 
-# %% ../../nbs/10_analysis/16_team_plots.ipynb #1faaa6d2
+# %% ../../nbs/10_analysis/16_team_plots.ipynb #883842f6
 def _colour(arms: list[str]) -> alt.Color:
     return alt.Color("arm:N", title=None).scale(domain=arms).legend(orient="bottom", columns=2)
+
+
+def _dots(line: Any) -> Any:
+    return line.mark_circle(size=18).encode(**HOVER)
 
 
 def diffusion_chart(delays: pl.DataFrame, arms: list[str], clock: str, who: str) -> Figure:
@@ -78,13 +114,20 @@ def diffusion_chart(delays: pl.DataFrame, arms: list[str], clock: str, who: str)
         for (arm,), rows in delays.partition_by("arm", as_dict=True).items()
         for curve in [reach_curve(rows)]
     ]
-    line = alt.Chart(pl.concat(curves).with_columns(pl.col("delay") / length))
-    line = line.mark_line(interpolate="step-after").encode(
-        alt.X("delay:Q", title=f"Time since the new best ({unit})").scale(type="sqrt"),
-        alt.Y("share:Q", title="Teammates reached").axis(format="%").scale(domain=[0, 1]),
-        _colour(arms),
+    data = pl.concat(curves).with_columns(pl.col("delay") / length, percent=100 * pl.col("share"))
+    data = with_hover(data, f"{{arm}}: {{percent}}% after {{delay}} {unit}")
+    line = (
+        alt.Chart(data)
+        .mark_line(interpolate="step-after")
+        .encode(
+            alt.X("delay:Q", title=f"Time since the new best ({unit})").scale(type="sqrt"),
+            alt.Y("share:Q", title="Teammates reached").axis(format="%").scale(domain=[0, 1]),
+            _colour(arms),
+        )
     )
-    return figure(line, title="How fast a new best spreads", subtitle=[who], height=220)
+    return figure(
+        line, _dots(line), title="How fast a new best spreads", subtitle=[who], height=220
+    )
 
 
 def herding_chart(herding: pl.DataFrame, arms: list[str], clock: str, who: str) -> Figure:
@@ -92,21 +135,26 @@ def herding_chart(herding: pl.DataFrame, arms: list[str], clock: str, who: str) 
         raise SetupError("It takes two different submissions from one agent.")
     unit, length = _time_unit(clock, data["time"].max())
     share = pl.col("g") / pl.col("team_size")
-    data = data.select("arm", "team", share=share, time=pl.col("time") / length).head(4000)
-    line = alt.Chart(data).mark_line(opacity=0.6, point={"size": 12})
+    data = data.select("arm", "team", "g", share=share, time=pl.col("time") / length).head(4000)
+    data = with_hover(data, f"Team {{team}} ({{arm}}): g = {{g}} at {{time}} {unit}")
+    line = alt.Chart(data).mark_line(opacity=0.6)
     y = alt.Y("share:Q", title="g, as a share of the team").axis(format="%").scale(domain=[0, 1])
     line = line.encode(alt.X("time:Q", title=f"Time ({unit})"), y, _colour(arms), detail="team:N")
     key = "One line for each team."
-    return figure(line, title="Effectively independent members", subtitle=[who, key], height=220)
+    return figure(
+        line, _dots(line), title="Effectively independent members", subtitle=[who, key], height=220
+    )
 
 
 def race_chart(leads: pl.DataFrame, arms: list[str], who: str) -> Figure:
     x = alt.X("budget:Q", title=f"Budget for each agent ({leads['unit'][0]})")
-    base = alt.Chart(leads.select("arm", "budget", "lead", "low", "high")).encode(x, _colour(arms))
+    text = "{arm}, {budget} {unit}: {lead} (95% interval {low} to {high})"
+    data = with_hover(leads.select("arm", "budget", "unit", "lead", "low", "high"), text)
+    base = alt.Chart(data).encode(x, _colour(arms))
     low, lead = (alt.Y(f"{name}:Q", title="Lead in score") for name in ("low", "lead"))
     band = base.mark_area(opacity=0.15).encode(low, y2="high:Q")
     line = base.mark_line().encode(lead)
     level = alt.Chart(pl.DataFrame({"lead": [0]})).mark_rule(color="black").encode(lead)
     title = "One team against the best of as many solo agents"
     key = "Above 0 the team is ahead. 95% bands."
-    return figure(band, level, line, title=title, subtitle=[who, key], height=220)
+    return figure(band, level, line, _dots(line), title=title, subtitle=[who, key], height=220)

@@ -73,7 +73,9 @@ async def _ask(model: Model, tool_format: ToolFormat, caller: Caller) -> Reply:
             f"{name} did not answer a trial call in {seconds:g} s. Check it, or raise timeout."
         ) from None
     except OutOfMoney as error:
-        raise SetupError(f"max_cost is too low. {error} Raise it, or lower max_tokens.") from None
+        raise SetupError(
+            f"max_cost is too low. {error} Raise max_cost, or lower max_tokens."
+        ) from None
     caller.charge(reply.usage.correction)
     return reply
 

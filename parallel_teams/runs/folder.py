@@ -85,6 +85,7 @@ class Manifest(BaseModel):
     arm_caps: dict[int, float] = {}
     start_from: Lineage | None = None
     profile_name: str | None = None
+    instruction: str | None = None
     cuts: list[Cut] = Field(default=[], exclude=True)
     extended_after: int = Field(default=0, exclude=True)
 

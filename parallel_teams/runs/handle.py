@@ -20,7 +20,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 import polars as pl
 
 from ..errors import SetupError
-from ..markup import NO_MODEL, card, pre, table
+from ..markup import NO_MODEL, card, counted, pre, table
 from . import brackets, frames
 from .folder import Manifest, RunFolder
 from .hints import HINTS, give_hint, hints_frame
@@ -43,7 +43,7 @@ _USED = {
     / _SIZE.filter(_STILL_IN).sum(),
     "max_steps": pl.col("steps").sum() / pl.col("start_size").sum(),
     "max_agent_tokens": pl.col("tokens").sum() / pl.col("start_size").sum(),
-    "max_cost": pl.col("cost").sum() + pl.col("unsettled_cost").sum(),
+    "max_cost": pl.col("cost").sum(),
 }
 
 
@@ -84,7 +84,7 @@ def summary(teams: pl.DataFrame) -> str:
             for name in (Status.PRUNED, Status.STOPPED, Status.FAILED)
             if (n := teams["status"].eq(name).sum())
         ),
-        f"{teams['steps'].sum():,} steps",
+        counted(int(teams["steps"].sum()), "step"),
     ]
     parts += [f"best {best:.6g}"] if isinstance(best, float) else []
     if "starter_score" in teams and isinstance(starter := teams["starter_score"].mean(), float):

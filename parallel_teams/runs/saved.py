@@ -22,6 +22,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import SetupError, unknown
+from ..output import cut_middle
 from .folder import Lineage, Manifest, RunFolder, raise_limits
 from parallel_teams.settings import (
     MAY_CHANGE,
@@ -138,6 +139,7 @@ def manifest_of(
         arm_caps=settings.arm_caps,
         start_from=start_from,
         profile_name=settings.profile_name,
+        instruction=cut_middle(task.instruction, 4000),
     )
 
 # %% ../../nbs/09_runs/11_saved_launch.ipynb #f3c014ff
@@ -217,7 +219,7 @@ def check_same_task(
     if different := [n for n in before if now.get(n) != before[n] and n not in ignore][:5]:
         raise SetupError(
             f"The task has changed since the run began: {', '.join(different)}. Put it back as "
-            f"it was, or start a new run. If it cannot affect a score, pass ignore={different}."
+            f"it was, or start a new run. If it cannot affect a score, set ignore={different}."
         )
 
 # %% ../../nbs/09_runs/11_saved_launch.ipynb #7b62e2dd

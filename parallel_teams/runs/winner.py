@@ -19,7 +19,7 @@ from markupsafe import Markup
 from ..errors import SetupError
 from ..files import File, write_files
 from ..git import make_branch, make_patch
-from ..markup import card, diff, folded
+from ..markup import card, diff, file_list, folded
 from . import frames
 from .folder import RunFolder, Winner
 from .starter import load_starter
@@ -166,5 +166,9 @@ def patch_to_show(best: Best) -> str:
 
 
 def winner_card(best: Best) -> Markup:
-    patch = patch_to_show(best)
-    return card(describe(best), [], folded("The patch", diff(patch), shown=True) if patch else "")
+    """A repository's winner is its patch. Any other has its files too, which come first."""
+    patch, parts = patch_to_show(best), []
+    if not (in_repository := bool(patch and best._folder.manifest().origin)):
+        parts.append(file_list({path: file.content for path, file in best.read().items()}, 1))
+    parts += [folded("The patch", diff(patch), shown=in_repository)] if patch else []
+    return card(describe(best), [], *parts)

@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['columns', 'post_kinds', 'stop_reasons', 'hint_readers', 'verifier_errors', 'Totals', 'team_totals', 'agent_totals',
-           'spent', 'tokens_over_time', 'scores', 'posts_taken', 'mail', 'last_moments', 'steps', 'message_sizes',
-           'submitted_files', 'file_indexes', 'file_start']
+           'spent', 'tokens_over_time', 'scores', 'posts_taken', 'posts_sent', 'mail', 'last_moments', 'steps',
+           'message_sizes', 'submitted_files', 'file_indexes', 'file_start']
 
 # %% ../../nbs/02_store/04_summaries.ipynb #1ce0a9bd
 from collections.abc import Iterable
@@ -121,6 +121,11 @@ def posts_taken(store: Store) -> list[tuple[Any, ...]]:
                 FROM journal WHERE kind = 'adoption' AND json_extract(fields, '$.adopted'))
         SELECT p.agent, t.agent, via, p.seconds, p.step, t.seconds, t.step, author_score, id, body
         FROM taken t JOIN posts p ON p.id = t.post WHERE p.agent != t.agent""")
+
+
+def posts_sent(store: Store) -> list[tuple[int, int, float, int, float | None, str]]:
+    """The id, agent, seconds, step, score and title of each post."""
+    return store.rows("SELECT id, agent, seconds, step, author_score, title FROM posts ORDER BY id")
 
 
 def mail(store: Store) -> list[EntryRow]:

@@ -9,7 +9,7 @@ from pathlib import Path
 import papermill
 import polars as pl
 import pytest
-from helpers import ROOT, call, hill_task, until
+from helpers import ROOT, call, count_task, hill_task, until
 
 import parallel_teams as pt
 from parallel_teams.analysis.comparisons import token_use
@@ -48,9 +48,9 @@ def test_runs_pool_unless_they_repeat_a_seed_or_differ_in_their_settings():
         pt.run(hill_task(), out=f"runs/{name}", **settings, **more)
     teams = pt.read_scores(["runs", "runs/a"])
     assert len(teams) == 4 * 6
-    with pytest.warns(DataNote, match="6 teams repeat others"):
+    with pytest.warns(DataNote, match="10 teams repeat others"):
         curve = pt.selection_curve(teams, [2])
-    assert curve["pool"].to_list() == [8, 4, 4, 2]
+    assert curve["pool"].to_list() == [8, 4, 2]  # solo agents never copy, so d repeats a's
 
 
 def test_a_model_run_keeps_its_curves_through_a_saved_table(server, task):
@@ -82,6 +82,63 @@ def test_the_copied_notebooks_sweep_and_then_report():
     assert advice.reasons[1] in html.unescape(page)
     assert page.count("<svg") == 9
     assert not re.search(r"<script|src=|href=|@import", page)
+
+
+@pytest.mark.docs
+def test_the_tutorial_leaves_a_task_an_answer_and_a_report_in_the_project():
+    copy_starter()
+    done = papermill.execute_notebook("tutorial.ipynb", "out.ipynb", progress_bar=False)
+    said = "".join(each.get("text", "") for each in done.cells[-2].outputs)
+    answer, report = (Path(re.search(f"The {n}: (.*)", said)[1]) for n in ("answer", "report"))
+    assert answer.is_relative_to(Path("runs").resolve())
+    assert pt.verify("./stations", answer).score < 10
+    assert "Place six weather stations" in report.read_text()
+
+
+def test_advice_launches_with_the_protocol_and_the_profile_that_won(server):
+    model = "\n".join(f"{key} = {value}" for key, value in server.settings.items())
+    Path("settings.ini").write_text(f"[model.lab]\n{model}\nprice = 1, 2\n")
+
+    def script(request):
+        number = str(len(request.tools))  # the protocol with the most tools wins
+        return [call("submit", answer=number), call("post", title="My <i>find", body="Go up.")]
+
+    server.script, task = script, count_task(best_possible=99)
+    settings = {"max_steps": 1, **dict.fromkeys(server.settings)}
+    arms = [{"team_size": k, "protocol": p} for k in (1, 2) for p in ("forum", "verified")]
+    pilot = server.run(task, arms=arms, **settings | {"model": "lab"})
+    advice = pt.recommend(pilot.teams, 2)
+    assert advice.options.select("arm", "pool").filter(arm="solo").row(0) == ("solo", 2)
+    assert advice.arms == [{"team_size": 2, "teams": 1, "protocol": "verified", "model": "lab"}]
+    teams = server.run(task, arms=advice.arms, **settings).teams
+    assert teams.select("protocol", "profile", "best_possible").rows() == [("verified", "lab", 99)]
+    assert teams["cost"][0] > 0
+
+    page = pt.write_report(pilot.teams.filter(protocol="forum"), "report.html", 2).read_text()
+    for said in (
+        "Give a large number.",
+        " UTC",
+        str(pilot.path),
+        "No held-out data",
+        "answer.json",
+    ):
+        assert said in page
+    assert not re.search("Not available|Overfitting|`|=&#34;", page)
+
+
+def test_a_report_has_the_posts_that_the_winner_read_or_wrote(server, task):
+    def script(request):
+        if request.step == 1:
+            post = call("post", title=f"<i>Find {request.agent}", body=f"Body {request.agent}.")
+            return [call("submit", answer=str(request.agent)), post]
+        return call("list_posts")
+
+    server.script = script
+    teams = server.run(task, team_size=2, max_steps=2).teams
+    posts = pt.write_report(teams, "report.html").read_text().partition("Its key posts")[2]
+    posts = posts.partition("<h3>")[0]
+    assert "&lt;i&gt;Find 1 (post by agent 1, score 1)" in posts
+    assert ("Body 1." in posts, "Body 0." in posts) == (True, False)
 
 
 def test_the_copied_notebooks_import_only_promised_paths():

@@ -58,8 +58,13 @@ def test_a_likely_team_size_column_is_pointed_out():
     assert read("k,score\n5,1\n", columns={"team_size": "K"}).rows() == [(5, 1)]
 
 
+def test_a_score_that_sounds_like_a_loss_is_pointed_out():
+    with pytest.warns(DataNote, match='"val_bpb" sounds like a loss.* direction="min"'):
+        read("val_bpb\n0.9\n", columns={"score": "val_bpb"})
+
+
 def test_a_named_column_replaces_the_one_called_score():
-    assert read("score,loss\n9,0.1\n", columns={"score": "loss"}).rows() == [(1, 0.1)]
+    assert read("score,gain\n9,0.1\n", columns={"score": "gain"}).rows() == [(1, 0.1)]
 
 
 @pytest.mark.parametrize(
@@ -179,7 +184,7 @@ def test_a_crash_that_was_logged_as_zero_never_wins():
     options = {"columns": {"score": "loss"}, "direction": "min"}
     left_out, floored = (read(log, "log.tsv", **options, floor=floor) for floor in (None, 3))
     assert pt.selection_curve(left_out, [1, 2])["expected"].to_list() == [1, 0.99]
-    assert pt.selection_curve(floored, [1, 4])["expected"].to_list() == [2, 0.99]
+    assert pt.selection_curve(floored, [1, 4])["expected"].round(9).to_list() == [2, 0.99]
     with pytest.warns(DataNote, match="1 rows crashed. The status is ignored"):
         read("score,status\n1,keep\n0,crash\n", columns={"status": None})
 

@@ -3,16 +3,18 @@
 import itertools
 import math
 from fractions import Fraction
+from xml.etree import ElementTree
 
 import numpy as np
 import polars as pl
 import pytest
 
 import parallel_teams as pt
-from parallel_teams.analysis import calibration, comparisons
+from parallel_teams.analysis import calibration, comparisons, plots
 from parallel_teams.analysis.comparisons import normal_fit
 from parallel_teams.analysis.pools import DataNote
 from parallel_teams.errors import SetupError
+from parallel_teams.runs.charts import svg
 
 quietly = pytest.mark.filterwarnings("ignore::parallel_teams.analysis.pools.DataNote")
 FIGURES = ["expected", "low", "high", "normal"]
@@ -264,3 +266,75 @@ def test_a_rare_leap_is_pointed_out(rng):
     calm = {1: rng.normal(size=40), 5: rng.normal(size=12)}
     assert "leaps" not in str(pt.recommend(pilot(calm), 40))
     assert "leaps" in str(pt.recommend(pilot(calm | {1: [*calm[1], 9]}), 40))
+
+
+def test_where_the_pool_covers_the_budget_the_advice_has_the_exact_figures():
+    frame = pilot({1: range(10, 70, 10), 4: range(55, 70, 3)})
+    advice, curve = pt.recommend(frame, 4), pt.selection_curve(frame, [4])
+    assert advice.options["estimate"].to_list() == pytest.approx([56, 61])
+    assert advice.options.select("low", "high").equals(curve.select("low", "high"))
+    assert (advice.team_size, advice.probability > 0.5) == (4, True)
+    estimates = [pt.recommend(frame, n).options["estimate"][0] for n in range(1, 12)]
+    assert estimates == sorted(estimates)
+
+
+@quietly
+@pytest.mark.parametrize("seed", range(12))
+def test_no_figure_leaves_what_is_possible(seed):
+    rng, lowest = np.random.default_rng(seed), seed % 2
+    task = {"direction": ("max", "min")[lowest], "floor": 10 * lowest}
+    arms = {k: rng.uniform(0, 10, rng.integers(1, 9)).round(seed % 3) for k in (1, 2, 5)}
+    frame = pilot(arms, **task, best_possible=10 - 10 * lowest)
+    frame = frame.with_columns(holdout_score=pl.col("score").shuffle(seed))
+    tables = [pt.selection_curve(frame, [1, 5, 1000], holdout=h)[FIGURES] for h in (False, True)]
+    tables += [
+        pt.recommend(frame, n).options["estimate", "low", "high", "cautious"] for n in (5, 1000)
+    ]
+    figures = np.concatenate([table.to_numpy().ravel() for table in tables])
+    assert 0 <= np.nanmin(figures) <= np.nanmax(figures) <= 10
+
+
+def test_a_bound_that_a_score_beats_is_not_believed():
+    advice = pt.recommend(pilot({1: range(9), 2: range(5, 14)}, best_possible=10), 4)
+    assert "A score beats the best possible, 10" in str(advice)
+    assert advice.options["estimate"].max() > 10
+
+
+def test_a_tiny_pool_with_no_bound_gives_no_wild_number():
+    advice = pt.recommend(pilot({1: [3.1, 9.4], 4: [2.2, 5.3]}, direction="min"), 100)
+    assert "too little data to estimate" in str(advice)
+    assert "Expect" not in str(advice)
+    assert advice.options.select("estimate", "low", "high").count().row(0) == (0, 0, 0)
+
+
+def test_solo_agents_are_one_pool_under_any_protocol(rng):
+    solos = [pilot({1: rng.normal(9, 1, 20)}, protocol=name) for name in ("forum", "verified")]
+    advice = pt.recommend(pl.concat([*solos, pilot({5: rng.normal(size=9)}, protocol="forum")]), 20)
+    assert (advice.reasons[0], advice.probability > 0.99) == ("Run 20 solo agents.", True)
+    assert advice.arms == [{"team_size": 1, "teams": 20}]
+
+
+def test_a_pilot_is_advised_against_only_where_it_cannot_pay(rng):
+    frame = pilot({1: rng.normal(size=10), 5: rng.normal(0.5, 1, 6)})
+    small, large = pt.recommend(frame, 20), pt.recommend(frame, 20_000)
+    assert "That would cost 40 agents" in str(small)
+    assert small.tournament == [{"budget": 20, "schedule": "tournament"}]
+    assert large.more_runs
+    assert (large.tournament, "skip the pilot" in str(large)) == ([], False)
+
+
+def test_heavy_tails_are_covered():
+    cells = calibration.coverage(calibration.HARD, 100, [100], repeats=250)
+    assert cells["coverage"].min() >= 0.82  # an exponential tail alone covers 74%
+
+
+@quietly
+@pytest.mark.parametrize(
+    "label", ["\N{ROCKET}" * 200, "a\x00\x1b\ufffe", "__proto__", "\"'</svg>{x}", "\n", "x" * 9999]
+)
+def test_no_label_breaks_a_chart(label):
+    frame = pl.concat(pilot({1: range(5), 2: range(5)}, task=label, tuning=label + n) for n in "ab")
+    for chart in (plots.distribution_chart(frame), plots.shapes_chart(frame, 2, by="tuning")):
+        drawing = ElementTree.fromstring(svg(chart))
+        assert float(drawing.get("width")) < 6000
+        assert len({title.text for title in drawing.iterfind(".//{*}title")}) >= 2

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -93,6 +94,15 @@ def test_news_spreads_as_often_as_agents_look():
     assert later["handed_on"].mean() == pytest.approx(5 / 6, abs=0.15)
 
 
+def test_the_relay_drops_no_letter():
+    run = search("groundwater", team_size=4, protocol="orchestrated", max_steps=12)
+    work, letters = pt.teamwork(run), run.journal.filter(kind="letter")
+    assert work.messages["id"].to_list() == letters["id"].to_list()
+    assert {0} < set(work.messages["agent"])
+    readings, _, unread, read, _ = (layer.data for layer in work.chart().layer)
+    assert (len(readings), len(unread) + len(read)) == (len(work.flows), len(letters))
+
+
 def test_a_team_that_never_reads_has_no_relay():
     work = pt.teamwork(search(hill_task(), teams=2, team_size=4, max_steps=30, copy_probability=0))
     assert work.flows.is_empty()
@@ -150,7 +160,9 @@ def test_the_sweep_compares_protocols_and_the_report_shows_how_they_worked():
     assert "teams of 3, orchestrated" in inside
 
     Path("<b>pilot").rename("moved")
-    assert "holds no run.json" in write_report(teams, "report.html", budget=6).read_text()
+    page = write_report(teams, "report.html", budget=6).read_text()
+    assert "Recommendation" in page
+    assert not re.search("run.json|How the teams worked", page)
 
 
 def test_a_launch_is_advised_by_a_pilot_of_the_same_task(capsys):
@@ -162,7 +174,8 @@ def test_a_launch_is_advised_by_a_pilot_of_the_same_task(capsys):
     assert "may not help" not in capsys.readouterr().err
 
     form = Form(RunPicker(Path("runs")), RenderThread(tick=None), started=None)
-    form.task.value = "relay_sparse"
+    form.refresh()
+    form.fields.task.value = "relay_sparse"
     form.refresh()
     assert "little partial progress" in form.summary.value
 

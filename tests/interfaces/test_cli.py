@@ -1,7 +1,8 @@
 """The installed `parallel-teams` command."""
 
 import json
-import shlex
+import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -10,7 +11,8 @@ import pytest
 from helpers import until
 
 import parallel_teams as pt
-from parallel_teams.widgets.form import papermill_command, python_call, three_shapes
+from parallel_teams.cli import main
+from parallel_teams.widgets.plan import papermill_command, python_call, three_shapes
 
 BIN = Path(sys.executable).parent
 
@@ -65,6 +67,22 @@ def test_bad_input_exits_with_2_and_the_cause(words, cause):
     assert cause in cli(*words.split(), code=2)
 
 
+def test_a_score_file_s_messages_name_flags(capsys):
+    Path("a.csv").write_text("k,loss\n1,0.5\n1,\n")
+    words = ["report", "a.csv"]
+    for more, code, said in [
+        ([], 2, "with --column score=NAME."),
+        (["--column", "score=loss"], 2, "set --floor 0, or"),
+        (["--floor", "9", "--latex", "t.tex"], 0, "set --column team_size=k.* --direction min"),
+    ]:
+        assert main(words := words + more) == code
+        assert re.search(said, capsys.readouterr().err, re.DOTALL)
+    assert re.search(
+        "Read from.*a.csv.*the direction to min", Path("report.html").read_text(), re.DOTALL
+    )
+    assert "solo & 2 & 4.75 &" in Path("t.tex").read_text()
+
+
 def test_feedback_cannot_drive_the_terminal(task_folder):
     (task_folder / "verify.py").write_text(
         "from parallel_teams import Invalid\ndef verify(s): raise Invalid('\\x1b[2Jgone')"
@@ -85,8 +103,8 @@ def test_the_code_that_the_lab_shows_starts_the_same_run():
     task = str(Path("example_task").rename("it's $(a) task"))
     arguments = {"harness": "search", "arms": three_shapes(2, 2, 1), "max_steps": 3, "seed": 4}
     exec(python_call(task, arguments), names := {"pt": pt})
-    command = f"{shlex.quote(str(BIN))}/{papermill_command(task, arguments)} -p out batch"
-    subprocess.run(command, shell=True, check=True)
+    command = f"{papermill_command(task, arguments)} -p out batch"
+    subprocess.run(command, shell=True, check=True, cwd="/", env=os.environ | {"PATH": os.defpath})
     assert pt.load("batch").submissions["score"].equals(names["run"].submissions["score"])
 
 
@@ -102,7 +120,7 @@ def test_a_tournament_runs_from_the_command_line_and_from_papermill():
     assert "tournament of 20 seats" in Path("report.html").read_text()
 
     arguments = {"harness": "search", "max_steps": 8, "budget": 20, "schedule": "tournament"}
-    program, *words = shlex.split(papermill_command("groundwater", arguments | {"out": "b"}))
+    command = papermill_command("groundwater", arguments | {"out": "b"})
     for _ in range(2):  # the second time picks the finished run up
-        subprocess.run([BIN / program, *words], check=True)
+        subprocess.run(command.removesuffix(" -p resume False"), shell=True, check=True)
     assert pt.load("b").cuts.equals(pt.load("[a]").cuts)

@@ -7,6 +7,7 @@ import shutil
 import socket
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -18,6 +19,7 @@ import parallel_teams as pt
 from parallel_teams.starter import copy_starter, make_demo
 
 pytestmark = pytest.mark.browser
+TALL = {"width": 1366, "height": 1700}
 HOSTILE = (
     '<img src="/hit" onerror="window.hit = 1"><script>window.hit = 1</script> ![x](/hit) $\\alpha$'
 )
@@ -59,7 +61,7 @@ def page(jupyter):
         browser = playwright.chromium.launch(
             executable_path=shutil.which("chromium"), args=[offline]
         )
-        page, asked = browser.new_page(viewport={"width": 1366, "height": 1400}), []
+        page, asked = browser.new_page(viewport=TALL), []
         page.on("request", lambda request: asked.append(request.url))
         page.set_default_timeout(120_000)
         expect.set_options(timeout=120_000)
@@ -110,26 +112,68 @@ def picture(page, name):
         page.locator(".pt-lab").screenshot(path=f"{os.environ['SCREENSHOTS']}/{name}-{theme}.png")
 
 
+def enter(page, typed):
+    for label, text in typed.items():
+        field(page, label).fill(text)
+        field(page, label).blur()
+
+
+def press(page, name):
+    page.locator(".pt-lab").get_by_role("button", name=name, exact=True).click()
+
+
 def test_one_click_says_which_team_size_wins(page):
     expect(shown(page, "= 16 agents")).to_be_visible()
+    page.set_viewport_size({"width": 1366, "height": 650})  # 768, less the browser's own bars
+    page.get_by_role("heading", name="Which team size wins?").scroll_into_view_if_needed()
+    expect(page.get_by_role("button", name="Compare three shapes")).to_be_in_viewport(ratio=1)
+    if folder := os.environ.get("SCREENSHOTS"):
+        page.screenshot(path=f"{folder}/first-screen.png")
+    page.set_viewport_size(TALL)
     picture(page, "launch")
     page.get_by_role("button", name="Compare three shapes").click()
     expect(shown(page, "best expected score of the 3 shapes")).to_be_visible()
     advice = pt.recommend(pt.read_scores("runs"), budget=16)
     expect(shown(page, advice.reasons[0])).to_be_visible()
+    (run,) = map(pt.load, Path("runs").iterdir())
+    expect(shown(page, (run.best.path / "answer.json").read_text())).to_be_visible()
+    expect(field(page, "Team")).to_have_value(str(run.best.team))
+    expect(field(page, "Run")).to_contain_text(
+        re.compile(r"search.agents.·.80.1,.20.4,.5.16.·.fin")
+    )
     picture(page, "watch")
+    third = page.locator(".pt-lab tr[onclick]:visible").nth(2)
+    third.get_by_text("finished").click()
+    expect(third).to_have_attribute("aria-current", "true")
+    expect(field(page, "Team")).to_have_value(third.locator("button").inner_text())
 
     page.get_by_role("button", name="Explore this run").click()
     expect(shown(page, "team sizes at 100 agents")).to_be_visible()
     picture(page, "explore")
     page.locator(".pt-lab .noUi-handle:visible").press("ArrowRight")
     expect(shown(page, "team sizes at 200 agents")).to_be_visible()
+    enter(page, {"Budget": "64"})
+    expect(shown(page, "team sizes at 64 agents")).to_be_visible()
+    advice = pt.recommend(run.teams, 64)
+    exact = page.locator(
+        ".pt-lab path title", has_text=f"solo: {advice.options['estimate'][0]:.6g} ("
+    )
+    expect(exact.first).to_be_attached()
+    exact.first.locator("..").hover()
+    press(page, "Set up this run")
+    expect(
+        shown(page, f"B = {advice.teams} \N{MULTIPLICATION SIGN} {advice.team_size} =")
+    ).to_be_visible()
+    expect(shown(page, "Filled in from the advice")).to_be_visible()
+    expect(page.get_by_text(re.compile("not the same as the pilot|other values"))).to_have_count(0)
 
     tab(page, "Teamwork")
     expect(shown(page, "The relay in team 80 (forum)")).to_be_visible()
     expect(shown(page, "Independent members, g")).to_be_visible()
     field(page, "Team").select_option("100: 16 agents, forum")
     expect(shown(page, "The relay in team 100 (forum)")).to_be_visible()
+    expect(shown(page, "two or more separate lines of work")).to_be_visible()
+    expect(shown(page, f"Post 1: {run.posts.filter(team=100)['title'][0]}")).to_be_visible()
     picture(page, "teamwork")
 
     tab(page, "Theory")
@@ -141,11 +185,9 @@ def test_one_click_says_which_team_size_wins(page):
 
 def test_a_tournament_is_the_fourth_shape_and_a_repository_gives_a_patch(page, server):
     field(page, "Schedule").select_option("tournament: they join the better ones")
-    for label, text in {"Repeats": "2", "Steps": "12"}.items():
-        field(page, label).fill(text)
-        field(page, label).blur()
+    enter(page, {"Repeats": "2", "Steps": "12"})
     expect(shown(page, "That is 128 agents.")).to_be_visible()
-    expect(shown(page, "max_steps = 12")).to_be_visible()
+    expect(shown(page, "12 steps an agent")).to_be_visible()
     picture(page, "launch-tournament")
     page.get_by_role("button", name="Compare four shapes").click()
     expect(shown(page, "best expected score of the 4 shapes")).to_be_visible()
@@ -160,10 +202,8 @@ def test_a_tournament_is_the_fourth_shape_and_a_repository_gives_a_patch(page, s
     field(page, "Schedule").select_option(index=0)
     typed = {"Folder": str(make_demo("repo")), "Goal": "Write them.", "Test": "python -m unittest"}
     typed |= {"Name": "hosted_vllm/scripted", "Server": server.settings["api_base"]}
-    for label, text in (typed | {"Teams": "1", "Team size": "1", "Steps": "1"}).items():
-        field(page, label).fill(text)
-        field(page, label).blur()
-    expect(shown(page, "max_steps = 1.")).to_be_visible()
+    enter(page, typed | {"Teams": "1", "Team size": "1", "Steps": "1"})
+    expect(shown(page, "Limits: 1 step an agent.")).to_be_visible()
     picture(page, "launch-repository")
     page.get_by_role("button", name="Start this shape").click()
     expect(shown(page, "repo: finished")).to_be_visible()
@@ -183,21 +223,21 @@ def test_launch_watch_read_restart_attach_and_stop(page, server):
     expect(shown(page, "lower is better")).to_be_visible()
     field(page, "Model").select_option("Another…")
     typed = {"Name": "hosted_vllm/scripted", "Server": server.settings["api_base"], "Steps": "many"}
-    for label, text in (typed | {"Teams": "2", "Team size": "3", "Max $": "5"}).items():
-        field(page, label).fill(text)
-        field(page, label).blur()
-    expect(shown(page, "max_steps: Input should be a valid integer")).to_be_visible()
+    enter(page, typed | {"Teams": "2", "Team size": "3", "Max $": "5"})
+    expect(shown(page, "“Steps”: Input should be a valid integer")).to_be_visible()
     field(page, "Steps").fill("1000")
     expect(shown(page, "Cost ceiling: $5.00")).to_be_visible()
     page.get_by_role("button", name="Start this shape").click()
-    expect(shown(page, "max_cost needs a price")).to_be_visible()
+    expect(shown(page, "“Max $” needs a price")).to_be_visible()
     picture(page, "refused")
-    field(page, "Price").fill("1, 2")
+    enter(page, {"Price": "1, 2", "Steps": "999"})
+    expect(shown(page, "999 steps an agent")).to_be_visible()
+    expect(shown(page, "“Max $” needs a price")).to_be_visible()  # until the next try
     page.get_by_role("button", name="Start this shape").click()
 
     expect(shown(page, "example_task: running")).to_be_visible()
     in_kernel(page, "1 + 1")
-    posts = page.locator(".pt-lab details:visible")
+    posts = page.locator(".pt-lab .widget-tab-contents .widget-tab-contents details:visible")
     posts.first.locator("summary").click()
     body = posts.first.locator("pre")
     expect(body).to_have_text(f"The body. {HOSTILE}")
@@ -222,8 +262,8 @@ def test_launch_watch_read_restart_attach_and_stop(page, server):
     expect(shown(page, "working")).to_be_visible()
     picture(page, "transcript")
     tab(page, "Submission")
-    shown(page, re.compile(r"answer.json \(\d+ bytes")).click()
-    expect(shown(page, '{"amplitude": 2')).to_be_visible()
+    submission = page.locator(".pt-lab .widget-tab-contents .widget-tab-contents pre:visible")
+    expect(submission.last).to_contain_text('{"amplitude": 2')
     picture(page, "submission")
 
     page.evaluate(
@@ -240,6 +280,94 @@ def test_launch_watch_read_restart_attach_and_stop(page, server):
     page.locator(".pt-lab").get_by_role("button", name="Resume").click()
     steps = len(run.steps)
     until(lambda: len(run.steps) > steps)
+
+
+def test_a_priced_run_is_cancelled_capped_and_resumed_with_higher_limits(page, server):
+    probing, answering = threading.Event(), threading.Event()
+    probe = server.probe
+    server.probe = lambda request: probing.wait(120) and probe(request)
+    server.script = lambda r: (r.step < 3 or answering.wait(120)) and call("list_posts")
+    model = "\n".join(f"{key} = {value}" for key, value in server.settings.items())
+    with Path("settings.ini").open("a") as file:
+        file.write(f"\n[model.priced]\n{model}\nprice = 10, 1000\nmax_tokens = 300\n")
+    shutil.copytree("example_task", "new_task")
+    open_lab(page)
+    field(page, "Task").select_option("./new_task")
+    field(page, "Model").select_option("priced")
+    enter(page, {"Teams": "1", "Team size": "2", "Steps": "40", "Max $": "1.5"})
+    expect(shown(page, "Cost ceiling: $1.50")).to_be_visible()
+    press(page, "Start this shape")
+    until(lambda: server.probes)
+    press(page, "Cancel")
+    expect(page.get_by_role("button", name="Start this shape")).to_be_enabled()
+    assert not list(Path().glob("runs/*"))
+
+    probing.set()
+    press(page, "Start this shape")
+    spent = 4 * (100 * 10 + 20 * 1000) / 1e6
+    expect(
+        shown(page, re.compile(rf"\${spent:.2f} spent of \$1.50, and \$0.[67]\d reserved"))
+    ).to_be_visible()
+    picture(page, "reserved")
+    answering.set()
+    expect(shown(page, "The run stopped at “Max $”")).to_be_visible()
+    (run,) = map(pt.load, Path("runs").iterdir())
+    enter(page, {"Steps": "5"})
+    press(page, "Resume")
+    expect(refusal := shown(page, "can only raise “Steps”")).to_be_visible()
+    picture(page, "resume")
+    field(page, "Run").select_option(index=1)
+    expect(shown(page, "granite")).to_be_visible()
+    expect(refusal).to_have_count(0)
+    field(page, "Run").select_option(index=0)
+    expect(refusal).to_be_visible()
+
+    for steps in (40, 42):
+        enter(page, {"Steps": str(steps), "Max $": "$4"})
+        press(page, "Resume")
+        expect(shown(page, f"1/1 teams finished, {2 * steps} steps")).to_be_visible()
+        expect(field(page, "Steps")).to_have_attribute("placeholder", f"now {steps}")
+    expect(refusal).to_have_count(0)
+    assert run.teams["tokens"].to_list() == [84 * 120]
+    expect(page.locator(".pt-lab tr[onclick]:visible")).to_contain_text("10,080")
+
+
+def test_a_file_of_losses_is_read_by_its_controls_and_the_code_runs_in_a_terminal(page):
+    rows = [f"{k},{0.9 / k + n / 100},keep" for k in (1, 5) for n in range(20)]
+    Path("log.csv").write_text("\n".join(["k,loss,status", *rows, "1,0.0,crash", ""]))
+    tab(page, "Explore")
+    expect(shown(page, "Showing scores.csv")).to_be_visible()
+    press(page, "A score file")
+    enter(page, {"File": "log.csv"})
+    expect(shown(page, "holds the scores with “Score”")).to_be_visible()
+    field(page, "Score").select_option("loss")
+    expect(shown(page, "set “Team size” to “k”")).to_be_visible()
+    expect(shown(page, "set “Better is” to “lower”")).to_be_visible()
+    field(page, "Team size").select_option("k")
+    field(page, "Better is").select_option("lower")
+    enter(page, {"Best possible": "0", "Floor": "2", "Budget": "10"})
+    expect(shown(page, "Run 2 teams of 5.")).to_be_visible()
+    expect(shown(page, "1 of 41 teams had no valid submission")).to_be_visible()
+    expect(shown(page, "No held-out data")).to_be_visible()
+    picture(page, "file")
+    with Path("log.csv").open("a") as file:
+        file.write("5,0.1,keep\n")
+    expect(shown(page, "Showing log.csv: 42 rows")).to_be_visible()
+
+    tab(page, "Launch")
+    enter(page, {"Steps": "3", "Seed": "7"})
+    press(page, "Start this shape")
+    expect(shown(page, "groundwater: finished")).to_be_visible()
+    tab(page, "Launch")
+    expect(shown(page, "This seed has been used")).to_be_visible()
+    code, (first,) = shown(page, "-m papermill").inner_text(), Path("runs").iterdir()
+    command(page, "terminal:create-new", cwd="example_task")
+    page.locator(".jp-Terminal .xterm-screen").click()
+    page.keyboard.insert_text(f"{code} && touch done")
+    page.keyboard.press("Enter")
+    until(Path("done").exists, 120)
+    (second,) = set(Path("runs").iterdir()) - {first}
+    assert pt.load(second).submissions["score"].equals(pt.load(first).submissions["score"])
 
 
 def test_the_displays_show_text_as_text(page):

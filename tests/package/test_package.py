@@ -104,7 +104,7 @@ def test_the_run_notebook_ends_with_a_winner_a_table_and_a_chart(server):
         progress_bar=False,
     )
     winner, table, chart, bracket = (json.dumps(cell.outputs) for cell in notebook.cells[-4:])
-    assert "Winner:    0 (held out: 0)" in winner
+    assert "Winner:    0 (held out: the same for every team" in winner
     assert "from 8 submissions by search agents" in winner
     assert "holdout_score" in table
     assert "image/svg+xml" in chart
