@@ -30,9 +30,7 @@ def _heavy_scale(gaps: Array) -> float:
     return float(weights @ scales * np.exp(weights @ _SHAPES))
 
 # %% ../../nbs/10_analysis/02_intervals.ipynb #2a6dac7b
-def _tail_scale(
-    gaps: Array, spread: float, rng: np.random.Generator, draws: int, upper: bool = False
-) -> Array:
+def _tail_scale(gaps: Array, spread: float, rng: np.random.Generator, draws: int) -> Array:
     """Draws of a tail's scale. `gaps` run inwards from that end; `spread` serves if all are 0."""
     used = max(1, min(len(gaps), math.ceil(math.sqrt(len(gaps) + 1))))
     if not len(real := np.flatnonzero(gaps)):
@@ -44,7 +42,7 @@ def _tail_scale(
         max(min(used, count + 0.5), count),
     )
     error = shape / rng.gamma(shape, size=draws)
-    extra = max(0.0, _heavy_scale(gaps) - mean) if upper else 0.0
+    extra = max(0.0, _heavy_scale(gaps) - mean)
     return np.asarray(mean * error + STRETCH * extra * np.maximum(error - 1, 0))
 
 
@@ -100,7 +98,7 @@ class Plausible:
         self._log_below = np.log(below[:, :-1] / below[:, -1:])
         self._log_beyond = np.log(-np.expm1(self._log_below[:, -1]))
 
-        self._upper = _tail_scale(gaps[::-1], spread, rng, draws, upper=True)
+        self._upper = _tail_scale(gaps[::-1], spread, rng, draws)
         on_the_floor = size > 1 and gaps[0] == 0 and (gaps.any() or scores[0] == task_scores.min())
         self._lower = _tail_scale(gaps, spread, rng, draws) * (not on_the_floor)
         self._floor = possible[0]

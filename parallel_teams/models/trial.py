@@ -35,7 +35,7 @@ def check_cap(model: Model, settings: Settings) -> None:
         if reservation() is None:
             raise SetupError(
                 f"max_cost needs a price, and none is known for {profile.model}. "
-                "Give price=(input, output) or price_per_hour."
+                "Set price=(input, output), or price_per_hour."
             )
         for name in _UNPRICED & {*profile.extra, *profile.extra.get("extra_body", ())}:
             raise SetupError(f"max_cost cannot cover what {name} would cost. Remove it from extra.")

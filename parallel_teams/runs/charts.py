@@ -185,7 +185,8 @@ def progress_chart(teams: pl.DataFrame, points: int = MAX_ROWS) -> Figure:
     )
     if teams["history"].has_nulls():  # only the final files were scored
         lines = lines.mark_circle(size=60)
-    title = f"{teams['task'][0]}: each team's best score"
+    what = "each team's best score" if len(line) else "no valid submission yet"
+    title = f"{teams['task'][0]}: {what}"
     if "starter_score" not in teams or (starter := teams["starter_score"].mean()) is None:
         return figure(lines, title=title, subtitle=[players(teams)])
     level = alt.Chart(pl.DataFrame({"score": [starter]})).encode(y="score:Q")

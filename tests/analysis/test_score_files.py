@@ -89,7 +89,7 @@ def test_a_named_column_replaces_the_one_called_score():
         ("team_size,score\n1,2\nteam_size,score\n", "row 3"),
         ('note,score\n"open,1\nb,2\n', "row 2: a quotation mark"),
         ("task,score\nMaze,1\nmaze,2\n", "row 3: is 'maze' the same `task` as 'Maze'"),
-        ("status,score\nodd,1\n", "row 2: `status` is 'odd'.* Only if every score counts"),
+        ("status,score,direction\ndiverged,0,min\n", "row 2: a score of 0 may win.*'diverged'"),
         ("score,Score\n1,2\n", "two columns for `score`"),
         ("team_size,accuracy\n1,2\n", "no 'score' column.*accuracy"),
         ("team_size,score\n", "no rows"),
@@ -185,7 +185,7 @@ def test_a_crash_that_was_logged_as_zero_never_wins():
     left_out, floored = (read(log, "log.tsv", **options, floor=floor) for floor in (None, 3))
     assert pt.selection_curve(left_out, [1, 2])["expected"].to_list() == [1, 0.99]
     assert pt.selection_curve(floored, [1, 4])["expected"].round(9).to_list() == [2, 0.99]
-    with pytest.warns(DataNote, match="1 rows crashed. The status is ignored"):
+    with pytest.warns(DataNote, match="1 row crashed. The status is ignored"):
         read("score,status\n1,keep\n0,crash\n", columns={"status": None})
 
 
@@ -196,6 +196,15 @@ def test_files_on_different_scales_are_not_pooled_in_silence(size, tasks):
     with pytest.warns(DataNote, match="near 0.6 in a.csv and near 600 in b.csv"):
         frame = pt.read_scores(["a.csv", "b.csv"])
     assert (frame["task"].unique().sort().to_list() if "task" in frame else None) == tasks
+
+
+def test_other_people_s_words_for_a_status_and_for_no_figure_are_read():
+    with pytest.warns(DataNote, match="scores count in rows whose status is 'wrong answer'"):
+        frame = read("status,score,cost\nWrong Answer,0,N/A\nok,-,2\n", floor=0)
+    assert frame.select("status", "score", "cost").rows() == [
+        ("finished", 0, None),
+        ("finished", None, 2),
+    ]
 
 
 def test_solved_or_not_is_a_score_in_any_format():

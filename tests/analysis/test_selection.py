@@ -315,7 +315,7 @@ def test_solo_agents_are_one_pool_under_any_protocol(rng):
 
 
 def test_a_pilot_is_advised_against_only_where_it_cannot_pay(rng):
-    frame = pilot({1: rng.normal(size=10), 5: rng.normal(0.5, 1, 6)})
+    frame = pilot({1: rng.normal(size=10), 5: rng.normal(1, 1, 6)})
     small, large = pt.recommend(frame, 20), pt.recommend(frame, 20_000)
     assert "That would cost 40 agents" in str(small)
     assert small.tournament == [{"budget": 20, "schedule": "tournament"}]

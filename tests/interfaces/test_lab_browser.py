@@ -139,7 +139,7 @@ def test_one_click_says_which_team_size_wins(page):
     expect(shown(page, (run.best.path / "answer.json").read_text())).to_be_visible()
     expect(field(page, "Team")).to_have_value(str(run.best.team))
     expect(field(page, "Run")).to_contain_text(
-        re.compile(r"search.agents.·.80.1,.20.4,.5.16.·.fin")
+        re.compile(r"finished.·.search.agents.·.80.1,.20.4,.5.16")
     )
     picture(page, "watch")
     third = page.locator(".pt-lab tr[onclick]:visible").nth(2)
