@@ -14,8 +14,9 @@ from collections.abc import Callable, Collection, Mapping
 _SETTING = re.compile(
     r"""(?<!\w)'[^'\n]*'(?!\w)
     | columns=\{"(?P<ours>\w+)":\ (?:"(?P<theirs>[^"]*)"|None)\}
-    | (?<![\w./-])(?P<name>\w+)=
+    | (?P<verb>\b(?:[Uu]se|[Pp]ass|[Gg]ive)\ )?(?<![\w./-])(?P<name>\w+)=
         (?:["(](?P<text>[^"()]*)[")] | (?P<number>-?\d+(?:\.\d+)?) | (?P<list>\[[^]]*\]))
+    | "\w+"
     | `(?P<quoted>\w+)`(?!\ (?:is\ ['"]|is\ empty|column))
     | (?<![\w./`-])(?P<bare>[a-z]+(?:_[a-z]+)+|\w+(?=:\ Input))(?![\w/`]|\.\w)""",
     re.VERBOSE,
@@ -29,7 +30,12 @@ def _reworded(message: str, setting: Say, column: Say, resume: str) -> str:
             return column(found["ours"], found["theirs"]) or found[0]
         name = found["name"] or found["quoted"] or found["bare"]
         value = found["text"] or found["number"] or found["list"]
-        return (name and setting(name, value)) or found[0]
+        if not (said := name and setting(name, value)):
+            return found[0]
+        verb = found["verb"] or ""
+        if verb and " to " in said:
+            verb = "Set " if verb[0].isupper() else "set "
+        return verb + said
 
     ours, newline, theirs = message.partition("\n")
     return _SETTING.sub(say, ours).replace("pt.resume", resume) + newline + theirs

@@ -27,6 +27,7 @@ from parallel_teams.analysis.next_runs import (
     missing_runs,
     pilot_cost,
     possible_saving,
+    too_few,
     tournament_arms,
 )
 from .order import Array
@@ -117,12 +118,14 @@ def _sweep(pools: list[Pool], budget: float, unit: Unit) -> pl.DataFrame:
     return result_frame(rows)
 
 # %% ../../nbs/10_analysis/07_recommend.ipynb #71c745f2
-def _without_wild_figures(options: pl.DataFrame) -> pl.DataFrame:
-    sound = (pl.col("pool") >= MIN_POOL) | pl.col("best_possible").is_not_null()
-    return options.with_columns(
-        pl.when(sound).then(pl.col("low", "high", "cautious")),
-        pl.when(sound | ~pl.col("extrapolated")).then("estimate"),
-    )
+def _without_wild_figures(option: dict[str, Any], pool: Pool) -> dict[str, Any]:
+    size, tiny = option["pool"], option["pool"] < MIN_POOL
+    far = size < 2 * MIN_POOL and option["teams"] > 4 * size
+    past_zero = pool.sign < 0 and option["estimate"] < 0 <= -pool.task_scores.max()
+    if option["extrapolated"] and not pool.bounded and (tiny or far or past_zero):
+        return option | dict.fromkeys(["estimate", "low", "high", "cautious"])
+    unbounded = not all(map(math.isfinite, pool.possible))
+    return option | dict.fromkeys(["low", "high", "cautious"] * (tiny and unbounded))
 
 # %% ../../nbs/10_analysis/07_recommend.ipynb #ecdda319
 def by_chance(options: pl.DataFrame) -> list[dict[str, Any]]:
@@ -137,8 +140,7 @@ def _ranked(options: pl.DataFrame, pool: Pool) -> list[int]:
     if chosen["probability"] < CONFIDENT:
         exact = [each for each in ranked if not each["extrapolated"]]
         exact.sort(key=lambda each: -pool.sign * each["estimate"])
-        beaten = exact[1:] if any(each["pool"] < MIN_POOL for each in exact) else []
-        left = [each for each in ranked if each not in beaten]
+        left = [each for each in ranked if each not in exact[1:]]
         bar = max(pool.sign * each["cautious"] for each in left) - _tolerance(pool)
         chosen = next(each for each in left if pool.sign * each["cautious"] >= bar)
     return [chosen["index"], *(each["index"] for each in ranked if each is not chosen)]
@@ -237,15 +239,22 @@ def _evidence(ranked: list[dict[str, Any]], probability: float | None) -> Iterat
 
 
 def _next_steps(
-    more: list[dict[str, Any]], cost: float, saving: float, unit: Unit, tournament: bool
+    more: list[dict[str, Any]],
+    cost: float,
+    saving: float,
+    budget: float,
+    unit: Unit,
+    tournament: bool,
 ) -> Iterator[str]:
     if more:
         yield f"To know more, add to the pilot: {' and '.join(map(_name, more))}."
     if cost > saving:
         way_out = "a tournament, which finds the shape as it goes" if tournament else "this guess"
+        worth = f"and could save about {amount(saving, unit)} on one such run"
+        worth = worth if saving < budget else "more than the run that it would plan"
         yield (
-            f"That would cost {amount(cost, unit)}, and could save about {amount(saving, unit)} on "
-            f"one such run. Unless you plan many, skip the pilot and run {way_out}."
+            f"That would cost {amount(cost, unit)}, {worth}. Unless you plan many, skip the pilot "
+            f"and run {way_out}."
         )
 
 # %% ../../nbs/10_analysis/07_recommend.ipynb #44cb58b0
@@ -278,13 +287,14 @@ def recommend(
     pools, notes = gather(frame, seed)
     pools = _candidates(pools, budget, unit, notes)
     options = _sweep(pools, budget, unit)
-    order, options = _ranked(options, pools[0]), _without_wild_figures(options)
+    order = _ranked(options, pools[0])
+    options = result_frame([*map(_without_wild_figures, options.to_dicts(), pools)])
     ranked = options[order].to_dicts()
     best, varied = ranked[0], bool(np.ptp(pools[0].task_scores))
     probability = best["probability"] if len(ranked) > 1 and varied else None
 
     fair = all("as_of" in p.teams or not p.teams["status"].is_in(UNFINISHED).any() for p in pools)
-    enough = fair and probability is not None and all(each["pool"] >= MIN_POOL for each in ranked)
+    enough = fair and probability is not None and not any(map(too_few, ranked))
     more, choice = missing_runs(ranked), _name(best)
     pool = pools[order[0]]
     if "as_of" in pool.teams:  # both the scores and the price of a team are as of that time
@@ -297,7 +307,7 @@ def recommend(
     if more:
         saving = possible_saving(pool, pools, budget, unit) if enough else budget
     tournament = tournament_arms(pool, best["teams"], pools) if cost > saving else []
-    notes += _next_steps(more, cost, saving, unit, bool(tournament))
+    notes += _next_steps(more, cost, saving, budget, unit, bool(tournament))
     return Recommendation(
         team_size=best["team_size"],
         teams=best["teams"],

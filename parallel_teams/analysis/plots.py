@@ -91,8 +91,7 @@ def curve_chart(curve: pl.DataFrame) -> Figure:
     unit, held_out = curve["unit"][0].replace("_", "-"), curve["holdout"][0]
     what = "Held-out score of the chosen team" if held_out else "Expected best score"
     x = alt.X("budget:Q", title=f"Budget ({unit})").scale(type="log", nice=False, padding=8)
-    sound = (pl.col("pool") >= MIN_POOL) | pl.col("best_possible").is_not_null()
-    figures = pl.when(sound).then(pl.col("low", "high", "normal"))
+    figures = pl.when(pl.col("pool") >= MIN_POOL).then(pl.col("low", "high", "normal"))
     data = curve.select("arm", "budget", "expected", figures)
     text = f"{{arm}}, {{budget}} {unit}: {{expected}} (95% interval {{low}} to {{high}})"
     data = with_hover(data, text)

@@ -141,8 +141,10 @@ def _teamwork_of(folder: str, teams: list[int]) -> Iterator[Section]:
 def teamwork_sections(frame: pl.DataFrame) -> Iterator[Section]:
     """For the runs that gave the frame the most teams of two or more."""
     if {"folder", "team", "team_size"} <= set(frame.columns):
-        teams = frame.filter(pl.col("team_size") > 1).drop_nulls(["folder", "team"])
-        runs = teams.group_by("folder", maintain_order=True).agg(pl.col("team").cast(int))
+        teams = frame.filter(pl.col("team_size") > 1).cast({"team": pl.Int64}, strict=False)
+        runs = (
+            teams.drop_nulls(["folder", "team"]).group_by("folder", maintain_order=True).agg("team")
+        )
         runs = runs.sort(pl.col("team").list.len(), descending=True, maintain_order=True)
         for folder, numbers in runs.head(MAX_RUNS).iter_rows():
             with suppress(SetupError):

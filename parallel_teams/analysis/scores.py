@@ -19,10 +19,9 @@ from pydantic import Field
 from .labels import LABELS, LIKE_A_SIZE
 from .pools import DataNote
 from parallel_teams.analysis.table_checks import (
-    CRASHED,
     check_scales,
     check_summaries,
-    read_status,
+    read_statuses,
     status_notes,
 )
 from parallel_teams.analysis.table_parsing import (
@@ -96,14 +95,13 @@ def _size_column(sheet: Sheet, places: dict[str, int], notes: list[str]) -> None
         notes.append(f"{sheet.path} is read as solo runs. {cure}")
 
 # %% ../../nbs/10_analysis/14_read_scores.ipynb #52798997
+_SET_A_FLOOR = "If the team had no valid submission, set `floor` to the bad score that it gets."
 _NO_FIGURE = ("-", "\N{EN DASH}", "\N{EM DASH}", "n/a", "na", "nan", "none", "null")
 
 
 def _value(name: str, cell: str, mark: str) -> Any:
     if not (text := clean_text(cell)):
         return None
-    if name == "status":
-        return read_status(text)
     if name == "direction":
         if (word := text.lower()) not in ("max", "min"):
             raise ValueError("not max or min")
@@ -119,58 +117,57 @@ def _value(name: str, cell: str, mark: str) -> Any:
 
 
 def _row(
-    sheet: Sheet, at: int, places: Mapping[str, int], mark: str, floored: bool
+    sheet: Sheet, at: int, places: Mapping[str, int], mark: str, status: str | None, floored: bool
 ) -> dict[str, Any]:
     row, cells = dict[str, Any](), sheet.rows[at]
-    crashed = "status" in places and column_key(cells[places["status"]]) in CRASHED
     for name, place in places.items():
+        lost = status == "crash" and name in ("score", "holdout_score")
         try:
-            lost = crashed and name in ("score", "holdout_score")
-            row[name] = None if lost else _value(name, cells[place], mark)
+            row[name] = (
+                status if name == "status" else None if lost else _value(name, cells[place], mark)
+            )
         except ValueError as why:
             blank = name in _REAL and cells[place].strip().lower() in _NO_FIGURE
             if not blank or (name == "score" and not floored):
                 cure = f' Set columns={{"{name}": None}} to ignore that column.'
                 if name in ("score", "team_size"):
-                    cure = " If the team had no valid submission, set `floor`." * blank
+                    cure = f" {_SET_A_FLOOR}" * blank
                 raise sheet.error(at, f"`{name}` is {cells[place]!r:.60}, {why}.{cure}") from None
             row[name] = None
-        if row[name] is None and name in ("team_size", "task", "direction", "status"):
+        if row[name] is None and name in ("team_size", "task", "direction"):
             raise sheet.error(at, f"`{name}` is empty. Fill it in on every row.")
     return row
 
 # %% ../../nbs/10_analysis/14_read_scores.ipynb #7caaf70c
 def _rows(
-    sheet: Sheet, places: Mapping[str, int], mark: str, options: _Options
+    sheet: Sheet,
+    places: Mapping[str, int],
+    mark: str,
+    statuses: Mapping[int, str],
+    options: _Options,
 ) -> Iterator[dict[str, Any]]:
     labels, spellings = places.keys() & {*LABELS} - {"team_size"}, dict[tuple[str, str], str]()
     for at in sheet.rows:
-        row = _row(sheet, at, places, mark, options.floor is not None)
-        for name in labels:
-            if (value := row[name]) and value != (
-                other := spellings.setdefault((name, value.casefold()), value)
-            ):
-                raise sheet.error(
-                    at, f"is {value!r} the same `{name}` as {other!r}? Spell it one way."
-                )
+        row = _row(sheet, at, places, mark, status := statuses.get(at), options.floor is not None)
+        for name in (name for name in labels if row[name]):
+            if (other := spellings.setdefault((name, row[name].casefold()), row[name])) != row[
+                name
+            ]:
+                question = f"is {row[name]!r} the same `{name}` as {other!r}?"
+                raise sheet.error(at, f"{question} Spell it one way.")
         has_floor = options.floor is not None or row.get("floor") is not None
-        if row.get("status") == "crash":
-            row["status"] = (Status.FINISHED if has_floor else Status.FAILED).value
-        if row.get("status") == "unknown":
-            if row["score"] == 0 and "min" in (options.direction, row.get("direction")):
-                word = sheet.rows[at][places["status"]]
-                cure = "Write crash if it has no score, or finished if it counts."
-                raise sheet.error(
-                    at, f"a score of 0 may win, and its status is {word!r:.40}. {cure}"
-                )
-            row["status"] = Status.FINISHED.value
+        lowest = "min" in (options.direction, row.get("direction"))
+        if status == "unknown" and lowest and row["score"] == 0:
+            word = sheet.rows[at][places["status"]]
+            cure = "Write crash if it has no score, or finished if it counts."
+            raise sheet.error(at, f"a score of 0 may win, and its status is {word!r:.40}. {cure}")
+        if status in ("crash", "unknown"):
+            counts = has_floor or status == "unknown"
+            row["status"] = (Status.FINISHED if counts else Status.FAILED).value
         left_out = row.get("status") in (Status.FAILED, Status.QUEUED, Status.PRUNED)
         if row["score"] is None and not (has_floor or left_out):
-            raise sheet.error(
-                at,
-                "the score is empty. If the team had no valid submission, set floor=0, or "
-                "whatever that should score. If the run was lost, delete the row.",
-            )
+            lost = "If the run was lost, delete the row."
+            raise sheet.error(at, f"the score is empty. {_SET_A_FLOOR} {lost}")
         yield row
 
 # %% ../../nbs/10_analysis/14_read_scores.ipynb #408bbec3
@@ -183,31 +180,53 @@ def _blank_line_notes(sheet: Sheet, floor: float | None) -> Iterator[str]:
         yield str(doubt)
 
 
+def _tidy_columns(sheet: Sheet, places: dict[str, int]) -> None:
+    """Set aside a `schedule` that is not one of ours, and the sign of a column of percentages."""
+    schedules = {row[places["schedule"]] for row in sheet.rows.values() if "schedule" in places}
+    if schedules and not schedules & {"fixed", "halving", "tournament"}:
+        places["other_schedule"] = places.pop("schedule")
+    place = places["score"]
+    if all(row[place].strip()[-1:] in ("%", "") for row in sheet.rows.values()):
+        for row in sheet.rows.values():
+            row[place] = row[place].strip().removesuffix("%")
+
+
+def _statuses(sheet: Sheet, places: Mapping[str, int], notes: list[str]) -> dict[int, str]:
+    keys, ignored = list(map(column_key, sheet.header)), "status" not in places
+    if ignored and "status" not in keys:
+        return {}
+    place = keys.index("status") if ignored else places["status"]
+    statuses = read_statuses(sheet, place, places["score"], "bracket" in places)
+    notes += status_notes(sheet, place, statuses, ignored)
+    return {} if ignored else statuses
+
+# %% ../../nbs/10_analysis/14_read_scores.ipynb #2c41b7e4
 def _read_table(path: Path, options: _Options, notes: list[str]) -> pl.DataFrame:
     sheet = read_sheet(path, options.columns.get("score") or "score")
     if not sheet.rows:
         raise SetupError(f"{path} has no rows of scores.")
-    places = _column_indexes(sheet, options.columns)
+    _tidy_columns(sheet, places := _column_indexes(sheet, options.columns))
     if "team_size" not in {*places, *options.columns}:
         _size_column(sheet, places, notes)
     numeric = [place for name, place in places.items() if name in _WHOLE + _REAL]
-    mark = options.decimal or decimal_mark(sheet, numeric)
+    mark, named = options.decimal or decimal_mark(sheet, numeric), sheet.header[places["score"]]
     notes += check_summaries(sheet, places["score"], mark)
-    keys = list(map(column_key, sheet.header))
-    if "status" in places or "status" in keys:
-        ignored = "status" not in places
-        notes += status_notes(sheet, keys.index("status") if ignored else places["status"], ignored)
-    named = sheet.header[places["score"]]
+    notes += _blank_line_notes(sheet, options.floor)
     if _A_LOSS.search(named) and not (options.direction or "direction" in places):
         cure = 'If lower is better, set direction="min".'
         notes.append(f'{path}: "{named}" sounds like a loss, and higher is taken as better. {cure}')
-    notes += _blank_line_notes(sheet, options.floor)
-    rows = list(_rows(sheet, places, mark, options))
+    rows = list(_rows(sheet, places, mark, _statuses(sheet, places, notes), options))
     schema = {name: int if name in _WHOLE else float if name in _REAL else str for name in rows[0]}
     frame = pl.DataFrame(rows, schema=schema)
+    scores, floor = frame["score"], options.floor if options.direction == "min" else None
+    if floor is not None and 0 < scores.count() < len(scores) and (scores > floor).all():
+        raise SetupError(
+            f"{path}: lower is better, so rows with no score would win at {floor:g}. "
+            "Set `floor` to a bad score."
+        )
     return frame if "team_size" in frame else frame.with_columns(team_size=pl.lit(1, pl.Int64))
 
-# %% ../../nbs/10_analysis/14_read_scores.ipynb #5ec68c1f
+# %% ../../nbs/10_analysis/14_read_scores.ipynb #8b3ed526
 Source = str | Path | Run
 
 
@@ -241,7 +260,7 @@ def scores_and_notes(
     path: Source | Iterable[Source], **reading: Any
 ) -> tuple[pl.DataFrame, list[str]]:
     """As `read_scores`, with its warnings handed back for a page to show."""
-    options, notes = _Options.parse(reading, "read_scores"), list[str]()
+    options, notes = _Options.parse(reading, "Reading scores"), list[str]()
     for name, theirs in options.columns.items():
         if name not in KNOWN or (name, theirs) == ("score", None):
             why = unknown("name", name, KNOWN)

@@ -115,7 +115,8 @@ class TeamworkFrames:
         self.clock = "step" if self._manifest.largest.harness == "search" else "seconds"
         self._all_teams = self._all_teams.with_columns(arm=_arm_names(self._all_teams))
         size = pl.col("team_size")
-        chosen = self._all_teams.filter(size > 1, size == pl.col("start_size"), pl.col("steps") > 0)
+        whole = (size == pl.col("start_size")) | (teams is not None and per_arm is None)
+        chosen = self._all_teams.filter(size > 1, whole, pl.col("steps") > 0)
         chosen = chosen.select("team", "team_size", "protocol", "arm")
         self.arms = chosen["arm"].unique(maintain_order=True).to_list()
         if teams is not None:

@@ -175,7 +175,7 @@ def check(task: Task, settings: Settings) -> None:
             'Add one, as in `x = [0, 10]`, or use harness="llm".'
         )
     if not all(each.max_steps or each.minutes for each in map(settings.limits_of, settings.arms)):
-        raise SetupError("Search agents use no tokens or money, so set max_steps or minutes.")
+        raise SetupError("Search agents use no tokens or money, so set `max_steps` or `minutes`.")
     for role in (role for protocol in settings.team_protocols for role in protocol.roles):
         if role.tools and not policy_for([function.__name__ for function in role.tools]):
             raise SetupError(

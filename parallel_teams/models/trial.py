@@ -30,7 +30,7 @@ def check_cap(model: Model, settings: Settings) -> None:
         return model.pricing.ceiling(4000, model.window.max_tokens)
 
     if not (settings.limits.given or profile.price_per_hour or reservation() != 0):
-        raise SetupError("A free model never reaches max_cost. Set minutes or max_steps too.")
+        raise SetupError("A free model never reaches max_cost. Set `minutes` or `max_steps` too.")
     if cap and not profile.price_per_hour:
         if reservation() is None:
             raise SetupError(

@@ -86,6 +86,7 @@ class Manifest(BaseModel):
     start_from: Lineage | None = None
     profile_name: str | None = None
     instruction: str | None = None
+    task_options: dict[str, str] = {}
     cuts: list[Cut] = Field(default=[], exclude=True)
     extended_after: int = Field(default=0, exclude=True)
 

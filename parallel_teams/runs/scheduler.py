@@ -42,8 +42,8 @@ def _obstacle(task: Task, settings: Settings, numbers: list[int], specs: list[Te
         "compares teams at equal progress, so its arms can have no limits or caps that differ. "
         "Give each arm a `schedule` of its own": len(arms) > 1
         and any(arm.max_cost or settings.limits_of(arm) != first.limits for arm in arms),
-        "cuts at shares of a limit, and this model has no cost for each call. Set minutes or "
-        "max_steps": not (first.limits.given or all(map(settings.share, arms))),
+        "cuts at shares of a limit, and this model has no cost for each call. Set `minutes` or "
+        "`max_steps`": not (first.limits.given or all(map(settings.share, arms))),
         "has no step at which to cut. Raise max_steps, or give earlier `cuts`": not first.cuts,
         f"cannot cut before {EARLIEST_FOR_MODELS:.0%} of the limit, since a model's early score "
         "says little about its last": first.models
@@ -59,7 +59,7 @@ def _obstacle(task: Task, settings: Settings, numbers: list[int], specs: list[Te
 def check_schedule(task: Task, settings: Settings) -> None:
     specs = settings.teams
     if not settings.brackets and (unused := {"cuts", "keep"} & settings.model_fields_set):
-        raise SetupError(f'{min(unused)} needs schedule="halving" or "tournament".')
+        raise SetupError(f'`{min(unused)}` needs schedule="halving" or schedule="tournament".')
     for bracket, arms in settings.brackets.items():
         own = [spec for spec in specs if spec.bracket == bracket]
         if why := _obstacle(task, settings, arms, own):

@@ -16,7 +16,7 @@ import ipywidgets as w
 import polars as pl
 from markupsafe import Markup
 
-from ..analysis.advice import Recommendation
+from ..analysis.advice import Recommendation, amount
 from ..errors import SetupError
 from ..runs.folder import Manifest, RunFolder
 from .parts import RenderThread, row, styled, visible
@@ -47,7 +47,9 @@ class AdviceBox:
     def show(self, advice: Recommendation | None, teams: pl.DataFrame) -> None:
         self._shown = (advice, teams) if advice else None
         if advice:
-            reasons = tuple(in_prose(in_controls(each, self._labels)) for each in advice.reasons)
+            first, *rest = (in_prose(in_controls(each, self._labels)) for each in advice.reasons)
+            budget = amount(*advice.options.select("budget", "unit").row(0))
+            reasons = (first, f"This is for a budget of {budget}.", *rest)
             self.text.value = styled("note", Markup(replace(advice, reasons=reasons)._repr_html_()))
         visible(self.widget, advice)
         visible(self.tournament, advice and advice.tournament)

@@ -16,6 +16,7 @@ from ..errors import SetupError
 from ..runs.folder import Manifest, RunFolder
 from ..runs.hints import give_hint
 from ..runs.launch import restart
+from ..settings import Limits
 from .fields import LIMITS
 from .parts import Notice, RenderThread, field, row, styled, visible
 
@@ -99,7 +100,11 @@ class Controls:
             before = len(folder.events())
             restart(folder.path, ignore=ignore, **typed)
             if len(folder.events()) == before:
-                raise SetupError("This run has reached its limits. Give a higher total for one.")
+                own = [f"`{n}`" for n in Limits.model_fields if not self.limits[n].layout.display]
+                reached = " or ".join(own or ["`max_cost`"])
+                raise SetupError(
+                    f"The teams have played to their end. Give a higher total in {reached}."
+                )
             for each in self.limits.values():
                 each.value = ""
         self.resume.disabled = False

@@ -19,7 +19,7 @@ from ..analysis.next_runs import limits_in
 from ..errors import SetupError
 from ..runs.folder import Manifest
 from ..settings import Limits
-from ..settings_file import read_settings, read_value
+from ..settings_file import RUN_KEYS, read_settings, read_value
 from .parts import field, row, set_options, styled, visible
 from .plan import scheduled, three_shapes
 
@@ -95,10 +95,11 @@ class RepoFields:
         return values | cast(dict[str, Any], _SCORES[self.kind.value])
 
 # %% ../../nbs/12_interfaces/06_launch_fields.ipynb #543cea44
-LABELS = LIMITS | {name: label for name, (label, _) in (_MODEL | _REPO).items()}
+LABELS = {name: f"{name} in settings.ini" for name in RUN_KEYS}
+LABELS |= LIMITS | {name: label for name, (label, _) in (_MODEL | _REPO).items()}
 LABELS |= {"model": "Model", "teams": "Teams", "team_size": "Team size", "budget": "Team size"}
 LABELS |= {"protocol": "Protocol", "schedule": "Schedule", "harness": "Model"}
-LABELS |= {"harness=search": SEARCH}
+LABELS |= {"harness=search": SEARCH, "harness=llm": "a model"}
 
 
 class Fields:
@@ -166,16 +167,19 @@ class Fields:
 
 # %% ../../nbs/12_interfaces/06_launch_fields.ipynb #629859ed
 def _fill_task(fields: Fields, name: str | None, pilot: Manifest | None) -> None:
-    if pilot and pilot.origin:
-        fields.task.value, fields.folder.value = (
-            REPO,
-            str(Path(pilot.origin.path, pilot.origin.prefix)),
-        )
-    elif name in plugins.names("task"):
-        if not (fields.task.value == OTHER and fields.folder.value.startswith(f"{name}:")):
-            fields.task.value = name
-    elif pilot and pilot.task_folder:
-        fields.task.value, fields.folder.value = OTHER, pilot.task_folder
+    options = pilot.task_options if pilot else {}
+    where = name if name in plugins.names("task") else pilot and pilot.task_folder
+    if pilot and (origin := pilot.origin) and "editable" in options:
+        fields.task.value, fields.folder.value = REPO, str(Path(origin.path, origin.prefix))
+        typed = options | {"instruction": pilot.instruction or "", "commit": origin.commit}
+        for key in fields.repo.texts.keys() - {"hidden", "environment"}:
+            fields.repo.texts[key].value = typed.get(key, "")
+        fields.repo.kind.index = {"max": (0, 3), "min": (1, 2)}[pilot.direction][pilot.timed]
+    elif where in fields.task.options and "instance" not in options:
+        fields.task.value = where
+    elif where:
+        instance = f":{options['instance']}" if "instance" in options else ""
+        fields.task.value, fields.folder.value = OTHER, f"{where}{instance}"
 
 
 def _fill_model(fields: Fields, model: str | list[str], pilot: Manifest | None) -> None:
@@ -208,6 +212,8 @@ def fill(
     fields.schedule.value = arm.get("schedule", "fixed")
     if arm.get("protocol") in fields.protocol.options:
         fields.protocol.value = arm["protocol"]
+    if labels.get("unit") == "dollars":
+        fields.limits["max_cost"].value = f"{labels['budget']:.10g}"
     limits = limits_in(labels.get("limits")) | {n: arm[n] for n in LIMITS if n in arm}
     for name in Limits.model_fields if limits else ():
         fields.limits[name].value = f"{limits[name]:.10g}" if name in limits else ""

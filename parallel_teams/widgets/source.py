@@ -81,6 +81,7 @@ class Source:
         self.controls = self.kind, self.runs, self.file, *reading, self.best
         self.widget = w.VBox([self.kind, self.runs, self.for_a_file, self.about])
         self._read: tuple[object, pl.DataFrame, str] | None = None
+        self._paths, self._was_a_file = list[Path](), False
 
     def paths(self) -> list[Path]:
         if self.kind.value == RUNS:
@@ -106,9 +107,19 @@ class Source:
         ways = {"direction": self.direction.value, "decimal": self.decimal.value}
         return {"columns": columns, "floor": typed_number(self.floor), **ways}
 
+    def _reset_for(self, paths: list[Path]) -> None:
+        """How one source is read says nothing about the next."""
+        if paths and all(path.exists() for path in paths):
+            if self._was_a_file and paths != self._paths:
+                for each in (self.score, self.size, self.direction, self.decimal):
+                    each.index = 0 if each.options else None
+                self.floor.value = self.best.value = self.others.value = ""
+            self._paths, self._was_a_file = paths, self.kind.value == FILE
+
     def read(self) -> pl.DataFrame:
         visible(self.runs, self.kind.value == RUNS)
         visible(self.for_a_file, self.kind.value == FILE)
+        self._reset_for(self.paths())
         state = self.stamp(), [each.value for each in self.controls]
         if not self._read or self._read[0] != state:
             self.about.value = ""

@@ -93,16 +93,13 @@ class TeamworkView:
         self.refresh()
 
     def _draw_run(self) -> None:
-        specs = enumerate(RunFolder(self.run.value).manifest().teams)
-        options = tuple(
-            (f"{n}: {s.size} agents, {s.protocol}", n)
-            for n, s in specs
-            if s.size > 1 and not s.newcomers
-        )
+        specs = enumerate(teams := RunFolder(self.run.value).manifest().teams)
+        options = tuple((f"{n}: {s.size} agents, {s.protocol}", n) for n, s in specs if s.size > 1)
         if options != tuple(self.team.options):
             self.team.options, self.team.value = options, options[0][1] if options else None
         work = teamwork(self.run.value, per_arm=PER_ARM)
         about = f"Means over up to {PER_ARM} teams of each arm, with 95% intervals."
+        about += " Teams that grew are left out of these." * any(spec.newcomers for spec in teams)
         figures = join([table(work.overview().to_dicts()), styled("quiet", about)])
         self.summary.value = styled("wide", figures) if work.arms else ""
         self.checklist.value = _checklist(work)

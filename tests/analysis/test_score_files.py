@@ -146,6 +146,7 @@ def test_a_blank_line_in_a_lone_column_never_vanishes_silently():
         "median,1 median,1 median,1",
         "gcd,0.5 median,0.9 sort,0.1 sum,0.3",
         "gcd,1 sort,1 fib,0 median,1",
+        "gcd,1 sum,4 lcm,5",
         "sum,3 mean,7 total,2 gcd,5 lcm,4",
     ],
 )
@@ -192,7 +193,9 @@ def test_a_crash_that_was_logged_as_zero_never_wins():
 @pytest.mark.parametrize(("size", "tasks"), [(1, ["a.csv", "b.csv"]), (5, None)])
 def test_files_on_different_scales_are_not_pooled_in_silence(size, tasks):
     Path("a.csv").write_text("score\n0.5\n0.7\n")
-    Path("b.csv").write_text(f"team_size,score\n{size},590\n{size},610\n")
+    Path("b.csv").write_text(
+        "team_size,score\n" + "".join(f"{size},{n}\n" for n in (0, 590, 600, 610, 620))
+    )
     with pytest.warns(DataNote, match="near 0.6 in a.csv and near 600 in b.csv"):
         frame = pt.read_scores(["a.csv", "b.csv"])
     assert (frame["task"].unique().sort().to_list() if "task" in frame else None) == tasks
@@ -205,6 +208,27 @@ def test_other_people_s_words_for_a_status_and_for_no_figure_are_read():
         ("finished", 0, None),
         ("finished", None, 2),
     ]
+
+
+@pytest.mark.filterwarnings("ignore::parallel_teams.analysis.pools.DataNote")
+@pytest.mark.parametrize(
+    ("text", "mean"),
+    [
+        ("score,status 1,passed 0,failed 0,failed 0,failed", 0.25),
+        ("score,status 10, 90,timeout 0,timeout", 50),
+        ("score,status,schedule 1,COMPLETE,cosine 9,PRUNED,cosine 3,COMPLETE,step", 2),
+        ("score,team,folder,team_size 80%,team-0,a,2 90%,team-1,b,2", 85),
+        ("task_id,score,notes add,0.2,a median,0.5, sort,0.8,b", 0.5),
+    ],
+)
+def test_an_ordinary_table_has_its_own_mean(text, mean):
+    frame = read(text.replace(" ", "\n"))
+    assert pt.selection_curve(frame)["expected"][0] == pytest.approx(mean)
+
+
+def test_a_floor_that_would_win_is_refused():
+    with pytest.raises(SetupError, match="rows with no score would win at 0"):
+        read("score,status\n0.99,keep\n0.0,crash\n", direction="min", floor=0)
 
 
 def test_solved_or_not_is_a_score_in_any_format():

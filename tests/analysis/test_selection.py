@@ -15,6 +15,7 @@ from parallel_teams.analysis.comparisons import normal_fit
 from parallel_teams.analysis.pools import DataNote
 from parallel_teams.errors import SetupError
 from parallel_teams.runs.charts import svg
+from parallel_teams.settings_file import resolve
 
 quietly = pytest.mark.filterwarnings("ignore::parallel_teams.analysis.pools.DataNote")
 FIGURES = ["expected", "low", "high", "normal"]
@@ -305,6 +306,40 @@ def test_a_tiny_pool_with_no_bound_gives_no_wild_number():
     assert "too little data to estimate" in str(advice)
     assert "Expect" not in str(advice)
     assert advice.options.select("estimate", "low", "high").count().row(0) == (0, 0, 0)
+
+
+@pytest.mark.parametrize(
+    ("arms", "task", "budget"),
+    [
+        ({1: [5, 1], 4: [60, 2]}, {"best_possible": 100}, 4),
+        (
+            {1: [0.9, 0.5, 0.2, 0.7, 0.05], 4: [0.3, 0.2, 0.1, 0.25, 0.15]},
+            {"direction": "min"},
+            100,
+        ),
+    ],
+)
+def test_a_small_pool_of_positive_scores_prints_no_negative_one(arms, task, budget):
+    advice = pt.recommend(pilot(arms, **task), budget)
+    assert advice.reasons[0].startswith("Too little data")
+    assert " -" not in str(advice)
+
+
+def test_a_close_call_never_goes_against_the_exact_figures():
+    arms = {1: [52, 45, 46, 26, 68, 61, 47, 58], 4: [61, 58, 64, 59, 59, 57]}
+    assert pt.recommend(pilot(arms), 4).team_size == 1
+
+
+def test_advised_arms_bring_the_pilot_s_settings_unless_the_call_has_its_own():
+    labels = {"harness": "search", "limits": "max_steps=4", "tuning": "copy_probability=0.9"}
+    arms = pt.recommend(pilot({1: range(5), 2: range(9, 14)}, **labels), 4).arms
+    same, longer = resolve({"arms": arms}), resolve({"arms": arms, "minutes": 2})
+    assert (same.harness, same.copy_probability, same.limits.given) == (
+        "search",
+        0.9,
+        {"max_steps": 4},
+    )
+    assert longer.teams[0].limits.given == {"minutes": 2}
 
 
 def test_solo_agents_are_one_pool_under_any_protocol(rng):

@@ -72,7 +72,7 @@ def test_a_score_file_s_messages_name_flags(capsys):
     words = ["report", "a.csv"]
     for more, code, said in [
         ([], 2, "with --column score=NAME."),
-        (["--column", "score=loss"], 2, "set --floor 0, or"),
+        (["--column", "score=loss"], 2, "set --floor to the bad"),
         (["--floor", "9", "--latex", "t.tex"], 0, "set --column team_size=k.* --direction min"),
     ]:
         assert main(words := words + more) == code

@@ -192,7 +192,7 @@ def test_a_team_that_failed_is_not_pruned_and_catches_up(server, task):
         ({}, {"team_size": 10}, "two teams or more"),
         ({}, {"teams": 4, "team_size": 5}, "teams grow, so budget must be at least 20"),
         ({}, {"teams": 10, "protocol": "orchestrated"}, "with a lead needs teams of two"),
-        ({}, {"schedule": "fixed", "keep": 0.3}, "keep needs schedule"),
+        ({}, {"schedule": "fixed", "keep": 0.3}, "`keep` needs schedule"),
         ({}, {"arms": [{"max_steps": 4}, {}]}, "equal progress"),
         ({}, {"schedule": "bracket"}, "'fixed', 'halving' or 'tournament'"),
     ],
