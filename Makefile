@@ -4,7 +4,7 @@ MODEL ?= tiny
 STEPS ?= 2
 
 .PHONY: setup bubblewrap demo lab export lint drift notebooks test test-docs test-browser test-chaos test-tasks \
-    test-container test-formats test-ray test-codex test-downloads study
+    test-container test-formats test-ray test-codex test-agents test-downloads study
 
 setup: .venv/installed bubblewrap
 
@@ -15,7 +15,7 @@ setup: .venv/installed bubblewrap
 
 .venv/installed: pyproject.toml | .venv/pyvenv.cfg
 	@echo "Installing parallel_teams, its development tools and llama.cpp into .venv"
-	$(BIN)/pip install --quiet --no-compile --editable '.[dev,local,tasks,ray,codex]'
+	$(BIN)/pip install --quiet --no-compile --editable '.[dev,local,tasks,ray,agents]'
 	@# pip would compile on one core. A few packages ship files that are not meant to compile.
 	@$(BIN)/python -W ignore -m compileall -qq -j0 -x '/tests?/' .venv/lib || true
 	@touch $@ .venv/demo-installed
@@ -103,8 +103,16 @@ test-ray: setup
 
 test-codex: setup
 	@scripts/install-program ip iproute2 "to give the tests a network of their own"
-	folder=$$(scripts/install-codex) && PATH="$$folder:$$PATH" \
+	folder=$$(scripts/install-npm @openai/codex@0.177.3) && PATH="$$folder:$$PATH" \
 	    scripts/loopback-only $(BIN)/pytest --quiet -m codex
+
+AGENTS := opencode-ai@1.19.5 @agentclientprotocol/claude-agent-acp@0.117.1 \
+    @agentclientprotocol/codex-acp@2.13.0 @google/gemini-cli@0.72.0
+
+test-agents: setup
+	@scripts/install-program ip iproute2 "to give the tests a network of their own"
+	folder=$$(scripts/install-npm $(AGENTS)) && PATH="$$folder:$$PATH" \
+	    scripts/loopback-only $(BIN)/pytest --quiet -m agents
 
 # The checks that need a network: a real local model, and installs outside the checkout.
 test-downloads: setup

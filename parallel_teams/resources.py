@@ -12,6 +12,7 @@ import time
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass
+from typing import Any
 
 from .status import Stop, StopReason
 
@@ -92,6 +93,7 @@ class Resources:
         self._money = {owner: WeightedSemaphore(max(0, dollars)) for owner, dollars in left.items()}
         self._paused_until = dict.fromkeys(self._slots, 0.0)
         self._broke = set[int | None]()  # arms that are out of money; None is the run
+        self.connections: dict[str, Any] = {}  # each model's, which its harnesses share
         self.stop_asked: Stop | None = None
         self._stopped, self._hurried = asyncio.Event(), asyncio.Event()
 

@@ -240,13 +240,21 @@ class AdvisedArms(list[Values]):
         return rest | (limits or _only(Limits, defaults))
 
 # %% ../nbs/01_core/15_settings_file.ipynb #6efe8114
+def _is_search(harness: object) -> bool:
+    names = [*map(str, harness if isinstance(harness, list | tuple) else [harness])]
+    for name in names:
+        plugins.find("harness", name)
+    if "search" in names and names[1:]:
+        raise SetupError("Search agents cannot be in a team with other harnesses.")
+    return "search" in names
+
+
 def resolve(arguments: Mapping[str, Any], path: Path = Path("settings.ini")) -> Settings:
     """The settings of a run. An argument that is None counts as not given."""
     given, (defaults, profiles) = _known(arguments, RUN_KEYS, _RUN), read_settings(path)
     if isinstance(arms := given.get("arms"), AdvisedArms):
         defaults = arms.over(defaults, given)
-    plugins.find("harness", harness := str((defaults | given).get("harness", "llm")))
-    searching = harness == "search"
+    searching = _is_search((defaults | given).get("harness", "llm"))
     for name in ["model"] * searching + ["schedule"] * ("arms" in given):
         defaults.pop(name, None)
     if isinstance((defaults | given).get("model"), list | tuple):

@@ -67,7 +67,8 @@ def _shaped(labels: Mapping[str, Any], teams: int, rest: Mapping[str, Any]) -> A
 def _with_defaults(arms: Arms, pool: Pool) -> Arms:
     sharing = r"\b(notices|index_titles|index_from|copy_probability|groups)=([^,]+)"
     defaults = dict(re.findall(sharing, str(pool.labels.get("tuning") or "")))
-    defaults |= {"harness": harness} if (harness := pool.labels.get("harness")) else {}
+    if harness := pool.labels.get("harness"):
+        defaults["harness"] = mixed if (mixed := members_of(str(harness)))[1:] else harness
     return AdvisedArms(arms, defaults | limits_in(pool.labels.get("limits")))
 
 

@@ -32,7 +32,7 @@ from ..models.tool_formats import NativeCalls, ToolCall
 from ..models.trial import probe
 from ..processes import private_folder
 from ..resources import Resources
-from ..settings import Settings
+from ..settings import Settings, team_label
 from ..store import queries
 from ..store.rows import MessageRow
 from ..task import Task
@@ -139,7 +139,7 @@ def _record_instructions(agent: Agent, instructions: Sequence[str], history: His
 
 # %% ../../nbs/07_other_harnesses/06_cli_agent.ipynb #d406c557
 def check_cli(task: Task, settings: Settings) -> None:
-    harness = f'harness="{settings.harness}"'
+    harness = f'harness="{team_label(settings.harnesses)}"'
     if not (find_spec("mcp") and find_spec("mcp_types")):  # the second came with version 2
         raise SetupError(f"{harness} needs version 2 of the MCP SDK: pip install '.[codex]'")
     if any(each.name == refused.name for each in every_tool(task, settings)):

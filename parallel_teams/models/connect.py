@@ -10,7 +10,7 @@ import os
 import socket
 import sys
 from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from datetime import date
 from typing import Any
 from urllib.parse import urlsplit
@@ -77,11 +77,18 @@ def warn_if_retired(name: str, listing: Mapping[str, Any]) -> None:
 async def connect(
     profile: Profile, resources: Resources, name: str = RUN_MODEL
 ) -> AsyncIterator[Model]:
-    """The profile's model, with a server behind it if it is a local one."""
-    if profile.local:
-        async with serve_local(profile) as (served, local_key):
-            yield Model(served, resources, local_key, name=name)
-    else:
-        key, listing = _key(profile), find_listing(profile)
-        warn_if_retired(profile.model, listing)
-        yield Model(profile, resources, key, listing, name=name)
+    """The profile's model, with a server behind it if it is a local one.
+
+    The harnesses of a mixed team get the same one, which lasts as long as the first's block.
+    """
+    async with AsyncExitStack() as held:
+        if name not in (shared := resources.connections):
+            if profile.local:
+                served, local_key = await held.enter_async_context(serve_local(profile))
+                shared[name] = Model(served, resources, local_key, name=name)
+            else:
+                key, listing = _key(profile), find_listing(profile)
+                warn_if_retired(profile.model, listing)
+                shared[name] = Model(profile, resources, key, listing, name=name)
+            held.callback(shared.pop, name)
+        yield shared[name]

@@ -97,14 +97,14 @@ class Manifest(BaseModel):
 
     @property
     def teams(self) -> list[TeamSpec]:
-        """As `first_teams`, with those who have joined since. A seat keeps its model."""
+        """As `first_teams`, with those who have joined. A seat keeps its model and harness."""
         specs = self.first_teams
         for cut in self.cuts:
             by_team = sorted(cut.moves, key=lambda move: move.team)
             for team, group in itertools.groupby(by_team, lambda move: move.team):
                 spec, moves = specs[team], tuple(group)
                 grown = {"size": spec.size + len(moves), "newcomers": spec.newcomers + moves}
-                for name in ("models", "profiles"):
+                for name in ("models", "profiles", "harnesses"):
                     if own := getattr(spec, name):
                         brought = (getattr(specs[m.from_team], name)[m.from_agent] for m in moves)
                         grown[name] = (*own, *brought)

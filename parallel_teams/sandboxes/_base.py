@@ -81,6 +81,7 @@ class Sandbox(ABC):
         self.mounts = task.mounts if getattr(needs, "data", True) else {}
         self.source = needs if needs.image or needs.dockerfile else task  # of the image
         self.leased: list[Gpu] | None = None
+        self.also_shown: Sequence[Path] = ()
         self.python = task.environment or environment_path(task.requirements)
 
     def check(self) -> None:
@@ -105,6 +106,13 @@ class Sandbox(ABC):
         if not gpus:
             return self
         (own := copy(self)).leased = list(gpus)
+        return own
+
+    def showing(self, paths: Sequence[Path], but: Sequence[Path] = ()) -> Self:
+        """The same recipe, with these files and folders too: read-only, and where they are."""
+        own = copy(self)
+        own.also_shown, own.hidden = paths, [*self.hidden, *but]
+        vars(own).pop("_mount_options", None)  # a kind may have worked its mounts out already
         return own
 
     def gpus(self) -> list[Gpu]:

@@ -201,6 +201,7 @@ class Container(Sandbox):
     def _mounts(self, workspace: Path, inside: PurePosixPath) -> Iterator[str]:
         yield _mount(workspace.absolute(), inside, "rw")
         data = {Path(inside, name): source for name, source in self.mounts.items()}
+        data |= {path: path for path in self.also_shown}
         yield from (_mount(source, str(target), "ro") for target, source in data.items())
         yield from (
             f"--tmpfs={path}:ro{',notmpcopyup' * self.engine.is_podman}"

@@ -25,6 +25,7 @@ from parallel_teams.store.rows import (
     RemeasuredRow,
     Row,
     SubmissionRow,
+    ToolsetRow,
     check_format,
     column_types,
 )
@@ -60,7 +61,7 @@ _INSERTS = {kind: _insert(kind) for kind in Row.__subclasses__()}
 # %% ../../nbs/02_store/02_store.ipynb #54faeac6
 R = TypeVar("R", bound=Row)
 SUBMITTED = "submitted"  # the status of an event that stands for a submission on its way
-_LATER = EntryRow, RemeasuredRow, HeardRow  # the tables that format 1 lacks
+_LATER = EntryRow, RemeasuredRow, HeardRow, ToolsetRow  # the tables that format 1 lacks
 _DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_CANTOPEN)
 
 

@@ -31,6 +31,11 @@ TEXTS = {
     "offline": "You have no network.",
     "machine": "Each command starts a new shell in your workspace, so `cd` and `export` do not "
     "last. You have {memory} MB of memory, and share {cores} processor cores with other agents.",
+    "machine.stock": "You have {memory} MB of memory, and share {cores} processor cores with "
+    "other agents.",
+    "restarted": "your tools were restarted: background jobs ended, and /tmp is new",
+    "tools_died": "Your tools {cause} during this call, which may have had some effect. Your "
+    "workspace is intact.",
     "packages": "Python has {packages}.",
     "starter": "The starting files score {score}.",
     "repo": "Your workspace is a git checkout. Your submission is your change to {editable}, "
@@ -109,21 +114,27 @@ class Prompts:
     def say(self, name: str, ours: str = "", /, **values: object) -> str:
         return fill(self.replaced.get(name, TEXTS.get(name, ours)), **values)
 
-    def _surroundings(self, task: Task, starter: float | None) -> Iterator[str]:
+    def _surroundings(self, task: Task, starter: float | None, stock: bool) -> Iterator[str]:
         yield from (self.say(name, **values) for name, values in task.briefing().items())
         if starter is not None and task.feedback == "live":
             yield self.say("starter", score=f"{starter:.6g}")
         if task.data:
             yield self.say("data", folders=", ".join(f"{name}/" for name in task.mounts))
         cores = task.cpus or len(usable_cores())
-        yield self.say("machine", cores=cores, memory=Quota.of(task).memory_mb)
+        yield self.say("machine" + ".stock" * stock, cores=cores, memory=Quota.of(task).memory_mb)
         if not (task.image or task.dockerfile):  # what an image holds is not known
             yield self.say("packages", packages=_packages(task))
         if not task.network:
             yield self.say("offline")
 
     def system(
-        self, task: Task, role: Protocol, team_size: int, guide: str, starter: float | None = None
+        self,
+        task: Task,
+        role: Protocol,
+        team_size: int,
+        guide: str,
+        starter: float | None = None,
+        stock: bool = False,
     ) -> str:
         scored = "rules.interactive" if task.interactive else "rules"
         rules = self.say(
@@ -132,7 +143,7 @@ class Prompts:
             better=BETTER[task.direction],
             feedback=self.say(f"feedback.{task.feedback}"),
         )
-        rules = " ".join(filter(None, [rules, *self._surroundings(task, starter)]))
+        rules = " ".join(filter(None, [rules, *self._surroundings(task, starter, stock)]))
         note = self.say(f"protocol.{role.name}", role.prompt, team_size=team_size)
         return "\n\n".join(filter(None, [rules, note, guide, task.instruction]))
 
