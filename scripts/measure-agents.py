@@ -23,7 +23,7 @@ def measure(harness: str, members: int) -> None:
     def weigh() -> None:
         """A page that several processes share counts once."""
         started = psutil.Process().children(recursive=True)
-        ours = [p for p in started if "parallel_teams" not in " ".join(p.cmdline()[:3])]
+        ours = [p for p in started if "parallel_teams.verifier" not in str(p.cmdline())]
         megabytes.append(sum(p.memory_full_info().pss for p in ours) / 2**20 / members)
 
     def script(request):
@@ -37,8 +37,8 @@ def measure(harness: str, members: int) -> None:
         shape = {"teams": 1, "team_size": members, "max_steps": STEPS}
         run = server.run(count_task(), harness=harness, out=Path(folder, "run"), **shape)
         assert run.status == "finished"
-        start = run.steps.filter(step=1)["seconds"].max()
     times = [[r.time for r in server.requests if r.agent == n] for n in range(members)]
+    start = max(each[0] for each in times) - server.probes[0].time
     step = median(after - before for each in times for before, after in pairwise(each))
     print(
         f"{harness}: {megabytes[0]:.0f} MB each, all started in {start:.1f} s, {step:.2f} s a step"

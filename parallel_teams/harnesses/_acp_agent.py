@@ -186,6 +186,7 @@ class StockAgent:
         where = agent.shell.sandbox, agent.workspace
         for attempt in range(1, MAX_STARTS + 1):
             process = None
+            agent.team.clock.hold(self, True)
             try:
                 run = self._launcher.run(*where, self._ours, self._monitor)
                 process = await self._running.enter_async_context(run)
@@ -196,6 +197,8 @@ class StockAgent:
                 failure = f"{program.name} {error}. {process.last_words() if process else ''}"
                 _log.warning("Agent %d, start %d: %s", agent.number, attempt, failure)
                 await self._stop()
+            finally:
+                agent.team.clock.hold(self, False)
         raise CliFailed(failure)
 
     async def _stop(self) -> str | None:

@@ -47,6 +47,8 @@ class StockProgram:
 _A_WEEK = 7 * 86_400_000  # in milliseconds
 _CLAUDE_OFF = """NONESSENTIAL_TRAFFIC TERMINAL_TITLE AUTO_MEMORY WORKFLOWS BUNDLED_SKILLS
     UNKNOWN_MODEL_WINDOW_ENFORCEMENT"""
+_CLAUDE_TOOLS = """Bash Read Edit Write Glob Grep NotebookEdit Monitor TodoWrite
+    TaskCreate TaskGet TaskList TaskOutput TaskStop TaskUpdate"""
 _CLAUDE_DENIED = ["Agent", "Skill", "WebFetch", "WebSearch"]
 
 CLAUDE_CODE = StockProgram(
@@ -54,7 +56,7 @@ CLAUDE_CODE = StockProgram(
     command=("claude-agent-acp",),
     package="@agentclientprotocol/claude-agent-acp",
     version="0.117.1",
-    tools=("Bash", "Read", "Edit", "Write", "Glob", "Grep", "NotebookEdit", "TaskStop"),
+    tools=tuple(_CLAUDE_TOOLS.split()),
     variables={
         "ANTHROPIC_BASE_URL": "{url}",
         "ANTHROPIC_AUTH_TOKEN": "{token}",

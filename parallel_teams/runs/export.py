@@ -115,8 +115,8 @@ def _write_atif(folder: RunFolder, target: Path) -> None:
 
 # %% ../../nbs/09_runs/10_export.ipynb #975bed1a
 PART_BYTES = 64 * 2**20
-_FUNCTION = pl.Struct(pl.Schema({"name": str, "arguments": str}))
-_CALL = pl.Struct(pl.Schema({"id": str, "type": str, "function": _FUNCTION}))
+_FUNCTION = pl.Struct({"name": pl.String, "arguments": pl.String})
+_CALL = pl.Struct({"id": pl.String, "type": pl.String, "function": _FUNCTION})
 _MESSAGE: Json = {"role": str, "content": str, "reasoning_content": str, "tool_call_id": str}
 _MESSAGE |= {"tool_calls": pl.List(_CALL), "images": pl.List(str), "step": int, "keep_from": int}
 _ABOUT = {"team": int, "agent": int, "task": str, "harness": str, "model": str}

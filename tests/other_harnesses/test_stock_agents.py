@@ -115,7 +115,7 @@ def test_a_kill_and_a_resume_lose_nothing(server, task, harness):
         shell(harness, "printf 1 > answer.json"),
         [
             shell(harness, "printf 2 >> answer.json; echo SECOND"),
-            shell(harness, f"sleep {seconds}"),
+            shell(harness, f"nice sleep {seconds}"),  # Claude Code refuses a bare one
             shell(harness, "printf 9 >> answer.json"),
         ],
         shell(harness, "printf 3 >> answer.json"),
@@ -250,3 +250,13 @@ def test_an_untested_version_is_named_and_a_broken_program_stops_the_launch(
     with pytest.raises(SetupError, match=r"`opencode` is not on the PATH.*npm install -g"):
         server.run(task, harness=["llm", "opencode"], team_size=2, max_steps=1)
     assert (len(server.requests), len(server.probes)) == (1, 1)
+
+
+def test_a_background_job_outlives_a_turn_and_its_end_is_announced(server, task):
+    job = call("Bash", command="nice sleep 2; echo 8 > answer.json", run_in_background=True)
+    wait = shell("claude-code", "until [ -s answer.json ]; do sleep 0.2; done; sleep 1")
+    server.play(job, "I will wait.", wait, "Done.", call("submit"))
+    run = server.run(task, harness="claude-code", max_steps=5)
+    assert run.best.score == 8
+    assert "task-notification" in "".join(results(run))
+    assert (len(server.requests), len(server.probes)) == (5, 1)
