@@ -4,7 +4,7 @@ MODEL ?= tiny
 STEPS ?= 2
 
 .PHONY: setup bubblewrap demo lab export lint drift notebooks test test-docs test-browser test-chaos test-tasks \
-    test-container test-formats test-ray test-codex test-agents test-downloads study
+    test-landlock test-container test-formats test-ray test-codex test-agents test-downloads study
 
 setup: .venv/installed bubblewrap
 
@@ -27,8 +27,9 @@ setup: .venv/installed bubblewrap
 	$(BIN)/pip install --quiet --no-deps --editable .
 	@touch $@
 
+# Where it would take sudo, agents get the Landlock sandbox instead.
 bubblewrap:
-	@scripts/install-program bwrap bubblewrap "the agents' sandbox"
+	@[ "$$(id -u)" != 0 ] || scripts/install-program bwrap bubblewrap "the agents' sandbox"
 
 demo: .venv/demo-installed bubblewrap
 	@$(BIN)/python -c 'from parallel_teams.starter import make_demo; make_demo("runs/demo")'
@@ -83,6 +84,11 @@ test-chaos: setup
 test-tasks: setup
 	@scripts/install-program g++ g++ "the compiler for the polyomino task"
 	$(BIN)/pytest --quiet -n 2 -m tasks
+
+# As an ordinary user with no namespaces, on the Landlock of Ubuntu 24.04's first kernel.
+test-landlock: setup
+	PARALLEL_TEAMS_LANDLOCK_ABI=4 scripts/no-namespaces $(BIN)/pytest --quiet \
+	    -m 'not container' tests/sandboxes tests/forum/test_tools.py
 
 # Its settings let Podman run inside a virtual machine or a container.
 test-container: export CONTAINERS_CONF := $(CURDIR)/tests/containers.conf

@@ -4,7 +4,7 @@ import re
 import tomllib
 from pathlib import Path
 
-UNUSED = {"ipywidgets", "jupyterlab", "nbdev", "papermill", "vl-convert-python"}
+UNUSED = {"ipywidgets", "jupyterlab", "papermill", "vl-convert-python"}
 
 project = tomllib.loads((Path(__file__).parent.parent / "pyproject.toml").read_text())["project"]
 for line in project["dependencies"] + project["optional-dependencies"]["local"]:

@@ -12,12 +12,15 @@ from pathlib import Path
 
 import cloudpickle
 import psutil
+import pytest
 
 import parallel_teams as pt
 from parallel_teams.runs.launch import run_here
+from parallel_teams.sandboxes._base import bubblewrap_starts
 
 ROOT = Path(__file__).parent.parent
 IMAGE = "localhost/parallel-teams-test"  # Debian with Python, from scripts/test-image
+needs_bubblewrap = pytest.mark.skipif(not bubblewrap_starts(), reason="bubblewrap cannot start")
 
 
 def call(name, /, **arguments):

@@ -39,7 +39,7 @@ link.connect(sys.argv[1])
 listener.bind(("127.0.0.1", 0))
 listener.listen(128)
 handle = socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [listener.fileno()])
-link.sendmsg([os.fsencode(os.getcwd())], [handle])
+link.sendmsg([json.dumps([os.getcwd(), os.environ.get("TMPDIR", "/tmp")]).encode()], [handle])
 plan = json.load(link.makefile())
 for path, text in plan["files"].items():
     os.makedirs(os.path.dirname(path), exist_ok=True)
@@ -195,11 +195,12 @@ class Launcher:
             (listener,) = (socket.socket(fileno=handle) for handle in handles)
             gateway = await held.enter_async_context(open_gateway(listener))
             queue = held.enter_context(gateway.queue(tools))
-            home = str(folder / "home") if sandbox.name == "none" else "/tmp/home"
+            working, temporary = json.loads(inside)
+            home = f"{folder if sandbox.name == 'none' else temporary}/home"
             blanks = {"url": gateway.url, "token": queue.token, "model": self.model, "home": home}
             link.sendall(_plan(self.program, self._found, blanks))
         process = Process(queue, acp.connect_to_agent(cast(Any, _Client()), writer, reader), log)
         held.push_async_callback(process.close)
         held.push_async_callback(asyncio.to_thread, sandbox.kill, child)  # before it can retry
-        await process.begin(gateway.url, os.fsdecode(inside))
+        await process.begin(gateway.url, working)
         return child, process

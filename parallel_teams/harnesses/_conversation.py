@@ -137,6 +137,8 @@ def _tell(agent: Agent, history: History, message: Message) -> None:
 def _circumstances(agent: Agent) -> Iterator[str]:
     """What an agent is told at its start about its money, its schedule and its files."""
     team, spec, say = agent.team, agent.team.spec, agent.team.prompts.say
+    if agent.shell.sandbox.name == "landlock":
+        yield say("no_tmp")
     if spec.share:
         yield say("share", dollars=f"{spec.share:.2f}")
     if spec.until < 1:

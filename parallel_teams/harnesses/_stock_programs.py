@@ -62,6 +62,7 @@ CLAUDE_CODE = StockProgram(
         "ANTHROPIC_AUTH_TOKEN": "{token}",
         "ANTHROPIC_MODEL": "{model}",
         "IS_SANDBOX": "1",
+        "CLAUDE_CODE_TMPDIR": "{home}/tmp",
         "ENABLE_TOOL_SEARCH": "false",
         "CLAUDE_CODE_ATTRIBUTION_HEADER": "0",
         **dict.fromkeys(("API_TIMEOUT_MS", "MCP_TOOL_TIMEOUT"), str(_A_WEEK)),

@@ -9,7 +9,6 @@ __all__ = ['SANDBOX', 'Unconfined']
 import subprocess
 import warnings
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -31,9 +30,7 @@ class Unconfined(Sandbox):
     def start(
         self, command: Sequence[str], workspace: Path, control: Path | None = None, **pipes: Any
     ) -> subprocess.Popen[Any]:
-        for name, source in self.mounts.items():
-            with suppress(FileExistsError):
-                (workspace / name).symlink_to(source)
+        self.link_data(workspace)
         variables = self.variables(home=str(workspace), workspace=str(workspace))
         if control:
             variables["CONTROL"] = str(control)

@@ -1,51 +1,33 @@
 """Every promise of the sandbox, tried from the inside."""
 
-import asyncio
 import os
+import re
+import select
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 import zipfile
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, count_task, processes_with, unique_seconds, until
+from helpers import ROOT, needs_bubblewrap, processes_with, unique_seconds, until
 
 from parallel_teams.errors import SetupError
-from parallel_teams.sandboxes._base import covers, make_sandbox
-from parallel_teams.sandboxes._shell import open_shell
+from parallel_teams.sandboxes._base import covers
 
 CONTAINER = pytest.param("container", marks=pytest.mark.container)
-confined = pytest.mark.parametrize("kind", ["bubblewrap", CONTAINER])
-
-
-@pytest.fixture
-def shell(tmp_path):
-    """Makes a shell for a task, as a blocking function."""
-    shells = []
-
-    def make(kind="bubblewrap", hidden=(), **settings):
-        task = count_task(**settings)
-        sandbox = make_sandbox(kind, task, task, hidden)
-        sandbox.prepare()
-        sandbox.init_workspace(workspace := tmp_path / f"workspace{len(shells)}")
-        shells.append(live := open_shell(sandbox, workspace))
-
-        def run(command, timeout=30):
-            return loop.run(live.run(command, timeout))
-
-        run.close, run.workspace = lambda: loop.run(live.close()), workspace
-        return run
-
-    with asyncio.Runner() as loop:
-        yield make
-        for live in shells:
-            loop.run(live.close())
+BUBBLEWRAP = pytest.param("bubblewrap", marks=needs_bubblewrap)
+LANDLOCK = ["landlock", pytest.param("landlock 4", marks=pytest.mark.landlock)]
+confined = pytest.mark.parametrize("kind", [BUBBLEWRAP, CONTAINER, *LANDLOCK])
+namespaced = pytest.mark.parametrize("kind", [BUBBLEWRAP, CONTAINER])
+on_this_machine = pytest.mark.parametrize("kind", [BUBBLEWRAP, *LANDLOCK])
+REFUSED = "Read-only|Permission denied"
 
 
 @pytest.mark.filterwarnings("ignore:sandbox=")
-@pytest.mark.parametrize("kind", ["bubblewrap", CONTAINER, "none"])
+@pytest.mark.parametrize("kind", [BUBBLEWRAP, CONTAINER, *LANDLOCK, "none"])
 class TestEveryKind:
     def test_output_and_exit_code(self, shell, kind):
         outcome = shell(kind)("echo é; echo err >&2; printf '\\xff'; exit 7")
@@ -113,17 +95,19 @@ def test_nothing_outlives_the_shell(shell, kind):
 @confined
 def test_a_command_cannot_break_the_shell(shell, kind):
     run = shell(kind)
-    # The signals go to a process namespace of the sandbox's own, which the first line proves.
-    assert run("readlink /proc/self/ns/pid").output.strip() != str(
-        Path("/proc/self/ns/pid").readlink()
-    )
+    # First prove that a signal cannot leave the sandbox.
+    with subprocess.Popen(["sleep", "60"]) as bystander:
+        outcome = run(f"kill -9 {bystander.pid}")
+        assert (bystander.poll(), bool(outcome.returncode)) == (None, True)
+        bystander.kill()
     for command in ("kill -9 $PPID", "kill -9 $$", "kill -STOP $$", "exec cat", "echo 'open"):
         run(command, timeout=0.5)
         assert run("echo alive").output == "alive\n", command
 
 
-def test_a_killed_sandbox_is_replaced(shell):
-    run = shell()
+@on_this_machine
+def test_a_killed_sandbox_is_replaced(shell, kind):
+    run = shell(kind)
     run("echo kept > file")
     for process in processes_with(str(run.workspace)):
         process.kill()
@@ -135,12 +119,51 @@ def test_a_killed_sandbox_is_replaced(shell):
 @confined
 def test_the_launchers_variables_are_not_in_proc(shell, kind, monkeypatch):
     monkeypatch.setenv("SOME_TOKEN", "tok-93817")
-    output = shell(kind)("cat /proc/*/environ /proc/*/cmdline").output
+    with subprocess.Popen(["tail", "-f", "/dev/null", "tok-93817"]) as bystander:
+        output = shell(kind)("cat /proc/*/environ /proc/*/cmdline 2>/dev/null").output
+        bystander.kill()
     assert "PATH=" in output
     assert "tok-93817" not in output
 
 
 @confined
+def test_hidden_data_and_a_peers_work_cannot_be_read(shell, kind, task_folder):
+    (peer := shell(kind))("echo 731942 | tee notes ${TMPDIR:-/tmp}/notes")
+    temporary = peer("echo ${TMPDIR:-/tmp}").output.strip()
+    # Landlock's supervisor makes a full path look absent. These go past it, to the kernel.
+    run, folders = shell(kind), f".{task_folder} .{peer.workspace} .{temporary}"
+    secret = task_folder / "hidden.txt"
+    tries = (
+        f"(cd /; grep -r . {folders}); ln -s {secret} a; ln {secret} b; cp {secret} c; cat a b c"
+    )
+    assert "731942" not in run(f"{tries}; cat /proc/*/cwd/notes /proc/*/root{secret}").output
+    assert "hidden.txt" not in run(f"cd /; ls .{task_folder}").output
+
+
+@on_this_machine
+@pytest.mark.parametrize("network", [False, True])
+def test_the_users_local_sockets_are_out_of_reach(shell, kind, network):
+    if network and kind == "bubblewrap":
+        pytest.skip("The machine's network includes its abstract sockets.")
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        socket.create_server(f"{folder}/s", family=socket.AF_UNIX) as named,
+        socket.create_server(f"\0{folder}", family=socket.AF_UNIX) as abstract,
+        socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as datagrams,
+    ):
+        datagrams.bind(f"{folder}/d")
+        run = shell(kind, network=network)
+        run(f"ln -s {folder}/s link")
+        tries = [
+            f"socket(AF_UNIX).connect('{to}')" for to in (f"{folder}/s", f"\\0{folder}", "link")
+        ]
+        tries += [f"socketpair(AF_UNIX, SOCK_DGRAM)[0].sendto(b'x', '{folder}/d')"]
+        for attempt in tries:
+            assert "Error" in run(f'python -c "from socket import *; {attempt}"').output
+        assert not select.select([named, abstract, datagrams], [], [], 0)[0]
+
+
+@namespaced
 def test_private_places_are_absent(shell, kind, task_folder):
     run = shell(kind)
     for path in (task_folder, ROOT / "nbs", Path(sys.prefix, "pyvenv.cfg")):
@@ -152,7 +175,7 @@ def test_private_places_are_absent(shell, kind, task_folder):
     assert seen & here <= {*Path(sys.base_prefix).parts, *the_images}
 
 
-@confined
+@namespaced
 def test_no_package_of_the_launcher_can_be_found(shell, kind):
     """The last name is a system file, to show that the search finds what is there."""
     names = "-name groundwater.py -o -name groundwater.ipynb -o -name litellm -o -name ld.so.conf"
@@ -171,7 +194,7 @@ def test_secrets_inside_a_mount_are_covered_under_every_name(tmp_path):
     assert covered == [Path("/usr/lib/site-packages"), Path("/lib/site-packages")]
 
 
-@confined
+@namespaced
 def test_a_run_folder_inside_the_data_is_covered(shell, kind, tmp_path):
     (tmp_path / "corpus/run").mkdir(parents=True)
     (tmp_path / "corpus/run/team.db").touch()
@@ -183,14 +206,14 @@ def test_a_run_folder_inside_the_data_is_covered(shell, kind, tmp_path):
 def test_only_the_workspace_and_temp_are_writable(shell, kind, tmp_path):
     (tmp_path / "corpus").mkdir()
     run = shell(kind, data="corpus")
-    assert run("touch a /tmp/b").returncode == 0
+    assert run("touch a ${TMPDIR:-/tmp}/b").returncode == 0
     for path in ("corpus/x", "/usr/x", "/x", "$(dirname $(which python))/x", "${CONTROL:-/run}/x"):
-        assert "Read-only" in run(f"touch {path}").output, path
+        assert re.search(REFUSED, run(f"touch {path}").output), path
     assert run("grep CapEff /proc/self/status").output.split()[1] == "0" * 16
-    assert shell(kind)("ls /tmp/b").returncode
+    assert shell(kind)("ls ${TMPDIR:-/tmp}/b").returncode
 
 
-@confined
+@namespaced
 def test_there_is_no_network_device_but_a_loopback(shell, kind):
     assert shell(kind)("tail -n +3 /proc/net/dev | cut -d: -f1").output.split() == ["lo"]
 
@@ -200,15 +223,19 @@ def test_a_tasks_variables_arrive_as_text(shell, kind):
     assert shell(kind, variables={"A": "$(id) 'b'"})('echo "$A"').output == "$(id) 'b'\n"
 
 
+@on_this_machine
 @pytest.mark.parametrize("network", [False, True])
-def test_the_network_is_there_only_when_asked_for(shell, network):
+def test_the_network_is_there_only_when_asked_for(shell, kind, network):
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        outcome = shell(network=network)(f"echo > /dev/tcp/127.0.0.1/{listener.getsockname()[1]}")
+        outcome = shell(kind, network=network)(
+            f"echo > /dev/tcp/127.0.0.1/{listener.getsockname()[1]}"
+        )
     assert (outcome.returncode == 0) is network
 
 
-def test_cpus_and_memory_are_honoured(shell):
-    run = shell(cpus=1, memory_mb=200)
+@on_this_machine
+def test_cpus_and_memory_are_honoured(shell, kind):
+    run = shell(kind, cpus=1, memory_mb=200)
     assert run("nproc").output == "1\n"
     assert run("python -c 'bytearray(50 << 20)'").returncode == 0
     assert "MemoryError" in run("python -c 'bytearray(400 << 20)'").output
@@ -234,7 +261,8 @@ def test_requirements_are_built_once_and_read_only(shell, tmp_path, monkeypatch,
     run = shell(requirements=["tinylib"])
     assert capfd.readouterr().err.count("Installing") == 1
     assert run("python -c 'import tinylib; print(tinylib.VALUE)'").output == "17\n"
-    assert "Read-only" in run("python -c 'import tinylib; open(tinylib.__file__, \"w\")'").output
+    overwrite = "python -c 'import tinylib; open(tinylib.__file__, \"w\")'"
+    assert re.search(REFUSED, run(overwrite).output)
     with pytest.raises(SetupError, match="could not install"):
         shell(requirements=["tinylib==2"])
 
@@ -242,16 +270,16 @@ def test_requirements_are_built_once_and_read_only(shell, tmp_path, monkeypatch,
 def test_a_missing_or_blocked_bubblewrap_names_the_cure(shell, tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path))
     with pytest.raises(SetupError, match="install bubblewrap"):
-        shell()
+        shell("bubblewrap")
     (tmp_path / "bwrap").write_text("#!/bin/sh\necho 'bwrap: uid map: denied' >&2; exit 1")
     (tmp_path / "bwrap").chmod(0o755)
     with pytest.raises(SetupError, match=r"uid map: denied\nIt needs user namespaces"):
-        shell()
+        shell("bubblewrap")
 
 
 @confined
 def test_a_sandbox_dies_with_its_launcher(tmp_path, kind):
-    seconds = unique_seconds()
+    seconds, (kind, _, abi) = unique_seconds(), kind.partition(" ")
     script = f"""
 import asyncio, os, pathlib, parallel_teams as pt
 from parallel_teams.sandboxes._base import make_sandbox
@@ -264,6 +292,7 @@ async def main():
     await shell.run("sleep {seconds}", 30)
 asyncio.run(main())
 """
-    subprocess.run([sys.executable, "-c", script], env={**os.environ, "TMPDIR": str(tmp_path)})
+    variables = {"TMPDIR": str(tmp_path), "PARALLEL_TEAMS_LANDLOCK_ABI": abi or "6"}
+    subprocess.run([sys.executable, "-c", script], env=os.environ | variables)
     assert (tmp_path / "started").exists()
     until(lambda: not processes_with(seconds), 20)

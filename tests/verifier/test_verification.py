@@ -27,7 +27,7 @@ def verdicts(task, *answers):
     """Score several answers through one pool of one worker."""
 
     async def score():
-        with VerifierPool(make_sandbox("bubblewrap", task, task.verifier), Resources()) as verifier:
+        with VerifierPool(make_sandbox("auto", task, task.verifier), Resources()) as verifier:
             files = (
                 a if isinstance(a, dict) else {"answer.json": File(a.encode())} for a in answers
             )
