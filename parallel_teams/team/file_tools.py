@@ -56,7 +56,7 @@ async def _read_anywhere(agent: Agent, path: str) -> bytes | str:
     source = shlex.quote(path.replace("\0", ""))
     copy = f"rm -f {_COPY} && head -c {MAX_BYTES} -- {source} > {_COPY}"
     done = await agent.shell.run(
-        f"if [ -d {source} ]; then ls -Ap -- {source}; exit 9; fi; {copy}", 30
+        f"if [ -d {source} ]; then ls -ALp -- {source}; exit 9; fi; {copy}", 30
     )
     agent.shell.notice = done.notice  # the next command reports it
     try:

@@ -67,15 +67,13 @@ def test_a_protocols_own_edit_tool_is_the_one_that_is_called():
 
 @pytest.mark.parametrize("provider", ["openai", "anthropic", "gemini"])
 def test_an_image_reaches_a_model_that_takes_them(provider, task):
-    draw = call("bash", command=f"echo {PIXEL} | base64 -d > /tmp/plot.png")
+    draw = call("bash", command=f"echo {PIXEL} | base64 -d > ~/plot.png; ln -s ~/plot.png .")
     with Provider(provider) as server:
-        server.play(
-            [draw, call("view", path="/tmp/plot.png"), call("bash", command="true")], "Nice."
-        )
+        server.play([draw, call("view", path="plot.png"), call("bash", command="true")], "Nice.")
         run = server.run(task, max_steps=2)
     assert server.requests[-1].fault is None
     assert PIXEL in json.dumps(server.requests[-1].messages[-1])
-    assert "This is /tmp/plot.png" in as_text(run.transcript(0, 0), 9999)
+    assert "This is plot.png" in as_text(run.transcript(0, 0), 9999)
 
 
 def test_an_image_is_not_sent_to_other_models_or_priced_as_text(server):

@@ -1,7 +1,13 @@
 """The package, installed as a user would, runs with no checkout in sight."""
 
+import os
+import re
+import shutil
 import subprocess
 import sys
+import tempfile
+import tomllib
+from pathlib import Path
 
 import pytest
 from helpers import ROOT, call
@@ -9,29 +15,67 @@ from helpers import ROOT, call
 pytestmark = pytest.mark.install
 
 SCRIPT = """
-import sys, parallel_teams as pt
+import os, sys, parallel_teams as pt
 assert pt.__file__.startswith(sys.prefix)
-assert pt.run("groundwater", harness="search", teams=2, team_size=2, max_steps=20).best
-from parallel_teams.starter import copy_starter
-assert {"sweep.ipynb", "report.ipynb"} <= {path.name for path in copy_starter()}
 run = pt.run("groundwater", model="hosted_vllm/scripted", api_base=sys.argv[1], max_steps=1)
 print(run.transcript(0, 0)[-1]["content"])
 """
+EVERY_DEPENDENCY = """
+import importlib, importlib.metadata as metadata, os, sys
+assert os.getuid()
+for module, packages in metadata.packages_distributions().items():
+    if module.isidentifier() and {name.lower().replace("_", "-") for name in packages} & {*sys.argv}:
+        importlib.import_module(module)
+"""
+NOBODY = {"user": 65534, "group": 65534, "extra_groups": []} if os.getuid() == 0 else {}
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_it_runs_groundwater_outside_the_checkout(source, server, tmp_path):
-    target = f"git+{ROOT.as_uri()}"
-    if source == "wheel":
-        subprocess.run(["git", "clone", "-q", ROOT, "clone"], check=True)
-        subprocess.run(
-            [sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", "./clone"], check=True
-        )
-        (target,) = tmp_path.glob("*.whl")
-    subprocess.run([sys.executable, "-m", "venv", "env"], check=True)
-    subprocess.run(["env/bin/pip", "install", "-q", "--no-compile", target], check=True)
+def newest_python(folder):
+    if shutil.which("micromamba"):
+        channel = ["--override-channels", "--channel", "conda-forge"]
+        create = ["micromamba", "create", "--yes", "--quiet", "--prefix", folder, *channel]
+        subprocess.run([*create, "python"], check=True)
+        return folder / "bin/python"
+    names = (f"python3.{minor}" for minor in range(30, 10, -1))
+    return next(filter(None, map(shutil.which, names)), sys.executable)
 
+
+def install(python, folder, target):
+    subprocess.run([python, "-m", "venv", folder / "env"], check=True)
+    subprocess.run([folder / "env/bin/pip", "install", "-q", "--no-compile", target], check=True)
+
+
+def test_from_git_it_runs_groundwater_and_agents_cannot_find_it(server, tmp_path):
+    install(sys.executable, tmp_path, f"git+{ROOT.as_uri()}")
     look = f"python -c 'import scipy; print(6 * 7)'; find / -name groundwater.py; ls {tmp_path}/env"
     server.play(call("bash", command=f"({look}) 2>/dev/null"))
     command = ["env/bin/python", "-c", SCRIPT, server.settings["api_base"]]
     assert subprocess.check_output(command, text=True).startswith("42\n[exit code 2]")
+
+
+def test_the_wheel_works_for_a_user_who_is_not_root_on_the_newest_python(server, tmp_path):
+    subprocess.run(["git", "clone", "-q", ROOT, "clone"], check=True)
+    subprocess.run([sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", "./clone"], check=True)
+    with tempfile.TemporaryDirectory(dir="/tmp") as name:
+        (folder := Path(name)).chmod(0o755)
+        install(newest_python(folder / "python"), folder, *tmp_path.glob("*.whl"))
+        (home := folder / "home").mkdir()
+        home.chmod(0o777)
+        variables = {"HOME": str(home), "PATH": f"{folder}/env/bin:{os.environ['PATH']}"}
+        variables |= {name: os.environ[name] for name in os.environ if name.startswith("PIP_")}
+        variables |= {"LITELLM_OFFLINE_MODE": "true", "PYTHONPYCACHEPREFIX": f"{home}/.pycache"}
+
+        def as_user(*command):
+            return subprocess.check_output(command, cwd=home, env=variables, text=True, **NOBODY)
+
+        declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+        as_user("python", "-c", EVERY_DEPENDENCY, *(re.match(r"[\w-]+", d)[0] for d in declared))
+        assert "ok  sandbox landlock" in as_user("parallel-teams", "doctor")
+        as_user("parallel-teams", "init")
+        shape = ["-r", "harness", "search", "-p", "teams", "2", "-p", "max_steps", "10"]
+        as_user("papermill", "run.ipynb", "result.ipynb", "-r", "task", "example_task", *shape)
+        assert "image/svg+xml" in (home / "result.ipynb").read_text()
+
+        (home / "settings.ini").write_text("[run]\nsandbox = landlock\n")
+        server.play(call("bash", command="python -c 'import scipy; print(6 * 7)'"))
+        assert as_user("python", "-c", SCRIPT, server.settings["api_base"]).startswith("42\n")

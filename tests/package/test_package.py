@@ -111,6 +111,13 @@ def test_the_run_notebook_ends_with_a_winner_a_table_and_a_chart(server):
     assert bracket == "[]"  # fixed teams have none
 
 
+def test_a_batch_run_starts_without_the_heavy_packages_that_it_does_not_use():
+    code = "import sys, parallel_teams.cli, parallel_teams.runs.launch; print(*sys.modules)"
+    loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
+    assert "polars" in loaded
+    assert not loaded & {"altair", "scipy", "litellm", "IPython", "jinja2", "vl_convert"}
+
+
 def test_the_demo_imports_nothing_that_it_does_not_install():
     unused = runpy.run_path(ROOT / "scripts/demo-requirements.py")["UNUSED"]
     used = "cli", "starter", "runs.launch", "adapters.repo", "harnesses.llm", "analysis.teamwork"

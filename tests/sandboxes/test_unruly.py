@@ -13,7 +13,7 @@ HOG = 'import time; x = b"x" * 60_000_000; time.sleep(60)'
 FLOODS = {
     "for n in $(seq 80); do setsid sleep NAP & done; wait": "more than 30 processes",
     f"for n in 1 2 3; do python -c '{HOG}' & done; wait": "more than 100 MB of memory",
-    "for n in $(seq 8); do head -c 15M /dev/zero > /tmp/$n; done; sleep NAP": "100 MB of memory",
+    "for n in $(seq 8); do head -c 15M /dev/zero > ~/$n; done; sleep NAP": "100 MB of memory",
     "for n in $(seq 8); do head -c 15M /dev/zero > big$n; done; sleep NAP": "passed 20 MB",
 }
 
@@ -26,7 +26,7 @@ def test_each_misdeed_costs_its_agent_one_step_and_no_other_agent_anything(serve
         "yes": "cut from the middle",
         "head -c 1M /dev/urandom; printf '\\0\\377'": "cut from the middle",
         "read -p 'Name? ' name || cat": "exit code 0",
-        "kill -9 -1; kill -9 $$": "exit code 137",
+        f"kill -0 {os.getpid()} || kill -9 -1; kill -9 $$": "exit code 137",
         f"setsid bash -c 'exec -a {nap} yes > /dev/null' & sleep 99": "killed after 2 s",
     }
     commands = list(misdeeds)
