@@ -117,6 +117,7 @@ AGENTS := opencode-ai@1.19.5 @agentclientprotocol/claude-agent-acp@0.117.1 \
 
 test-agents: setup
 	@scripts/install-program ip iproute2 "to give the tests a network of their own"
+	@scripts/install-program rg ripgrep "for OpenCode's search tools"
 	folder=$$(scripts/install-npm $(AGENTS)) && PATH="$$folder:$$PATH" \
 	    scripts/loopback-only $(BIN)/pytest --quiet -m agents
 

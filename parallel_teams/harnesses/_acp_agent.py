@@ -36,6 +36,7 @@ from ..models.faults import ModelError
 from ..models.tool_formats import NativeCalls, ToolCall, json_object
 from ..protocol import Rejection, Tool
 from ..resources import OutOfMoney
+from ..status import StopReason
 from ..team.agent import Agent, Usage
 from ..team.file_tools import Image, edit, view
 from ..team.toolbox import bash
@@ -142,7 +143,8 @@ class Session:
         if self._answer and chat.messages == self.chat.messages:
             request.reply(chat.write(self._answer))
             return False
-        about_prompt = any(PROMPT in each.text for each in chat.messages)
+        said = " ".join(each.text for each in chat.messages)
+        about_prompt = PROMPT in said and "title" in said and not replies[1:]
         text = '{"title": "A team member"}' if about_prompt else await self._aside(chat)
         request.reply(text and chat.write(Answer(secrets.token_hex(8), text)))
         return False
@@ -168,7 +170,15 @@ class StockAgent:
             agent.stop_reason = reason
             return
         agent.cleanup.push_async_callback(self._end)
-        preamble = await self._start()
+        try:
+            await self._steps(await self._start())
+        except CliFailed as error:
+            if not agent.step:
+                raise
+            agent.stop_reason, agent.problem = StopReason.RETIRED, str(error)
+
+    async def _steps(self, preamble: Preamble) -> None:
+        agent = self._agent
         calls, window = calls_of(self._tools), self._model.window.context
         conversation = Conversation(agent, calls, window, preamble=preamble)
         while agent.begin_step():
@@ -179,6 +189,8 @@ class StockAgent:
                 conversation.record_result(call, await self._call(call))
             if not (made or agent.why_stop()):
                 await self._hand_over()
+                conversation.remind(self._reminders.strip())
+                self._reminders = ""
             await conversation.end_step()
 
     async def _start(self) -> Preamble:

@@ -8,6 +8,7 @@ __all__ = ['PROMPT', 'Process', 'Launcher']
 # %% ../../nbs/07_other_harnesses/10_acp_process.ipynb #0e7bc6ac
 import asyncio
 import json
+import logging
 import os
 import re
 import socket
@@ -45,6 +46,7 @@ for path, text in plan["files"].items():
     os.makedirs(os.path.dirname(path), exist_ok=True)
     with open(path, "w", encoding="utf-8") as file:
         file.write(text)
+os.environ["PATH"] += plan["path"]
 os.execvpe(plan["command"][0], plan["command"], dict(os.environ, **plan["variables"]))
 """
 
@@ -69,10 +71,16 @@ def _plan(program: StockProgram, found: Installation, blanks: dict[str, str]) ->
     variables = {"HOME": home, "TMPDIR": f"{home}/tmp", "SHELL": "/bin/bash"}
     variables |= {name: fill(value) for name, value in program.variables.items()}
     plan = {"command": [*map(fill, found.command)], "variables": variables, "files": files}
-    return json.dumps(plan).encode()
+    return json.dumps(plan | {"path": found.path}).encode()
 
 # %% ../../nbs/07_other_harnesses/10_acp_process.ipynb #8ca38d85
 _FAILURES = acp.RequestError, OSError, ValueError
+
+
+def _cause(error: Exception) -> str:
+    return f"{str(error) or type(error).__name__} {getattr(error, 'data', None) or ''}"[
+        :500
+    ].strip()
 
 
 class _Client:
@@ -115,7 +123,7 @@ class Process:
                 await self.connection.prompt(session_id=self.session, prompt=prompt)
                 self.queue.turn_ended()
             except _FAILURES as error:
-                self.queue.turn_ended(str(error)[:500] or "it hung up")
+                self.queue.turn_ended(_cause(error))
 
         self._turn = asyncio.create_task(turn())
 
@@ -150,6 +158,7 @@ class Launcher:
 
     def __post_init__(self) -> None:
         self._found = locate(self.program)
+        logging.getLogger("acp").setLevel(logging.CRITICAL)  # we report a lost connection ourselves
 
     @asynccontextmanager
     async def run(
@@ -162,7 +171,9 @@ class Launcher:
                 async with self.turns, asyncio.timeout(SILENCE_SECONDS):
                     child, process = await self._start(held, sandbox, workspace, tools, log)
             except (CliFailed, *_FAILURES) as error:
-                why = "did not start" if isinstance(error, CliFailed) else f"failed ({error!r})"
+                why = (
+                    "did not start" if isinstance(error, CliFailed) else f"failed ({_cause(error)})"
+                )
                 raise CliFailed(f"{why}. {_last_words(log)}") from None
             if monitor:
                 monitor.watch(child)
@@ -198,6 +209,7 @@ class Launcher:
             working, temporary = json.loads(inside)
             home = f"{folder if sandbox.name == 'none' else temporary}/home"
             blanks = {"url": gateway.url, "token": queue.token, "model": self.model, "home": home}
+            blanks["workspace"] = json.dumps(working)[1:-1]
             link.sendall(_plan(self.program, self._found, blanks))
         process = Process(queue, acp.connect_to_agent(cast(Any, _Client()), writer, reader), log)
         held.push_async_callback(process.close)

@@ -95,6 +95,11 @@ class Conversation:
             self._show(self._images.pop(0))
         return result
 
+    def remind(self, text: str) -> None:
+        """Pass on what a stock program has to say between two of its turns."""
+        if text:
+            _tell(self.agent, self.history, {"role": "user", "content": text})
+
     def _show(self, image: Image) -> None:
         """Not every provider takes an image as a tool's result, so it comes after those."""
         caption = {"type": "text", "text": self.agent.team.prompts.say("image", path=image.path)}

@@ -53,6 +53,11 @@ def check(task: Task, settings: Settings) -> None:
         locate(program := stock_program(harness))
         if not all(map(find_spec, ("acp", "mcp", "mcp_types"))):
             raise SetupError(f"{program.name} needs the ACP and MCP SDKs: pip install '.[agents]'")
+    if task.network and make_sandbox(settings.sandbox, task, task).name == "landlock":
+        raise SetupError(
+            "In the 'landlock' sandbox, a stock coding agent cannot work on a task that has a "
+            'network. Turn the task\'s network off, or use harness="llm".'
+        )
     check_model(task, settings)
 
 # %% ../../nbs/07_other_harnesses/12_stock.ipynb #b2e4631a

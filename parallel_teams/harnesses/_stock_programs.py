@@ -32,6 +32,7 @@ class StockProgram:
     variables: Mapping[str, str]
     files: Mapping[str, str] = field(default_factory=dict)
     tools: tuple[str, ...] | None = None
+    helpers: Mapping[str, str] = field(default_factory=dict)  # programs that it runs, with cures
     package: str = ""
     version: str = ""
 
@@ -46,9 +47,9 @@ class StockProgram:
 # %% ../../nbs/07_other_harnesses/09_stock_programs.ipynb #73d7508e
 _A_WEEK = 7 * 86_400_000  # in milliseconds
 _CLAUDE_OFF = """NONESSENTIAL_TRAFFIC TERMINAL_TITLE AUTO_MEMORY WORKFLOWS BUNDLED_SKILLS
-    UNKNOWN_MODEL_WINDOW_ENFORCEMENT"""
-_CLAUDE_TOOLS = """Bash Read Edit Write Glob Grep NotebookEdit Monitor TodoWrite
-    TaskCreate TaskGet TaskList TaskOutput TaskStop TaskUpdate"""
+    BACKGROUND_TASKS UNKNOWN_MODEL_WINDOW_ENFORCEMENT"""
+_CLAUDE_TOOLS = """Bash Read Edit Write Glob Grep NotebookEdit TodoWrite
+    TaskCreate TaskGet TaskList TaskUpdate"""
 _CLAUDE_DENIED = ["Agent", "Skill", "WebFetch", "WebSearch"]
 
 CLAUDE_CODE = StockProgram(
@@ -64,6 +65,8 @@ CLAUDE_CODE = StockProgram(
         "IS_SANDBOX": "1",
         "CLAUDE_CODE_TMPDIR": "{home}/tmp",
         "ENABLE_TOOL_SEARCH": "false",
+        "CLAUDE_CODE_TOTAL_TOKENS_REMINDER": "off",
+        "BASH_MAX_TIMEOUT_MS": "3500000",
         "CLAUDE_CODE_ATTRIBUTION_HEADER": "0",
         **dict.fromkeys(("API_TIMEOUT_MS", "MCP_TOOL_TIMEOUT"), str(_A_WEEK)),
         **dict.fromkeys(("DISABLE_COMPACT", "DISABLE_TELEMETRY", "DISABLE_UPDATES"), "1"),
@@ -71,13 +74,17 @@ CLAUDE_CODE = StockProgram(
     },
     files={
         ".claude/settings.json": json.dumps(
-            {"permissions": {"defaultMode": "bypassPermissions", "deny": _CLAUDE_DENIED}}
+            {
+                "permissions": {"defaultMode": "bypassPermissions", "deny": _CLAUDE_DENIED},
+                "disableAllHooks": True,
+            }
         )
     },
 )
 
 # %% ../../nbs/07_other_harnesses/09_stock_programs.ipynb #95041692
 _OPENCODE_OFF = "AUTOCOMPACT AUTOUPDATE DEFAULT_PLUGINS LSP_DOWNLOAD MODELS_FETCH PRUNE"
+_OPENCODE_OFF += " PROJECT_CONFIG"  # it writes to those files, which would end up in the patch
 _OPENCODE_CONFIG = {
     "model": "gateway/{model}",
     "enabled_providers": ["gateway"],
@@ -94,6 +101,7 @@ _OPENCODE_CONFIG = {
     },
     "agent": {"title": {"disable": True}},
     "experimental": {"mcp_timeout": _A_WEEK},
+    "instructions": ["{workspace}/AGENTS.md", "{workspace}/CLAUDE.md"],
     "share": "disabled",
     "snapshot": False,
 }
@@ -103,6 +111,7 @@ OPENCODE = StockProgram(
     command=("opencode", "acp"),
     package="opencode-ai",
     version="1.19.5",
+    helpers={"rg": "Its search tools need ripgrep, as from `sudo apt-get install ripgrep`."},
     tools=("bash", "read", "edit", "write", "apply_patch", "glob", "grep", "todowrite"),
     variables={
         "OPENCODE_CONFIG_CONTENT": json.dumps(_OPENCODE_CONFIG),
@@ -142,7 +151,13 @@ CODEX = StockProgram(
     package="@agentclientprotocol/codex-acp",
     version="2.13.0",
     tools=("exec_command", "write_stdin", "apply_patch", "view_image", "update_plan"),
-    variables={"INITIAL_AGENT_MODE": "agent-full-access", "TOKIO_WORKER_THREADS": "2"},
+    variables={
+        "INITIAL_AGENT_MODE": "agent-full-access",
+        "TOKIO_WORKER_THREADS": "2",
+        "CODEX_CONFIG": json.dumps(
+            {key: _CODEX_CONFIG[key] for key in ("model", "model_provider")}
+        ),
+    },
     files={".codex/config.toml": as_toml(_CODEX_CONFIG)},
 )
 STOCK = {"claude-code": CLAUDE_CODE, "codex:stock": CODEX, "opencode": OPENCODE}
@@ -184,12 +199,13 @@ class Installation:
     command: list[str]
     shown: list[Path]
     hidden: list[Path]
+    path: str = ""  # to add to the sandbox's own
 
 
 def _which(name: str, program: StockProgram) -> Path:
     if not (found := shutil.which(Path(name).expanduser())):
         missing = f"{program.name} cannot start, since `{name}` is not on the PATH."
-        raise SetupError(f"{missing} {program.install}".strip())
+        raise SetupError(f"{missing} {program.helpers.get(name, program.install)}".strip())
     return Path(found).resolve()
 
 
@@ -218,7 +234,9 @@ def locate(program: StockProgram) -> Installation:
     shown = [*(path for each in executables for path in _files_of(each)), *named]
     # A Node from conda has its libraries beside the packages of a Python, which may be the user's.
     hidden = [each for path in shown if _has_node(path) for each in path.glob("python*")]
-    return Installation([*map(str, executables), *arguments], shown, hidden)
+    helpers = [_which(name, program) for name in program.helpers]
+    path = "".join(f":{each.parent}" for each in helpers)
+    return Installation([*map(str, executables), *arguments], [*shown, *helpers], hidden, path)
 
 
 def installed() -> list[str]:

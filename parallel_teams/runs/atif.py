@@ -13,6 +13,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from pydantic_core import from_json, to_json
+
 from ..store.rows import MessageRow
 
 Json = dict[str, Any]
@@ -52,7 +54,9 @@ def _reply(message: Json, used: Json, extra: Json) -> Json:
         {
             "tool_call_id": call["id"],
             "function_name": call["function"]["name"],
-            "arguments": json.loads(call["function"]["arguments"], parse_constant=str),
+            "arguments": from_json(
+                to_json(json.loads(call["function"]["arguments"]), inf_nan_mode="strings")
+            ),
         }
         for call in message.get("tool_calls") or ()
     ]

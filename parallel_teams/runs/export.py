@@ -29,7 +29,7 @@ from ..store.rows import MessageRow
 Json = dict[str, Any]
 
 # %% ../../nbs/09_runs/10_export.ipynb #258f6c68
-_LOOKS_LIKE_A_KEY = r"\b(?:sk-[\w-]{20,}|AIza[\w-]{35}|hf_\w{30,}|gh[pousr]_\w{36,})"
+_LOOKS_LIKE_A_KEY = r"\b(?:sk-(?=[\w-]*\d)[\w-]{20,}|AIza[\w-]{35}|hf_\w{30,}|gh[pousr]_\w{36,})"
 
 
 def redactor(folder: RunFolder) -> Callable[[Any], Any]:
@@ -71,17 +71,14 @@ def _transcripts(folder: RunFolder, redact: Callable[[Any], Any]) -> Iterator[_T
     teams = frames.teams(folder).select(
         *labels, team_score="score", team_holdout_score="holdout_score"
     )
-    specs, agents = (
-        folder.manifest().teams,
-        frames.agents(folder).join(teams, on="team", maintain_order="left"),
-    )
+    agents = frames.agents(folder).join(teams, on="team", maintain_order="left")
     readable = frames.read_stores(folder, bool)[0]
     for (team,), members in agents.filter(pl.col("team").is_in(list(readable))).group_by(
         "team", maintain_order=True
     ):
         with closing(Store(folder.store(team))) as store:
             for about in members.to_dicts():
-                about["harness"] = specs[team].harness_of(agent := about["agent"])
+                agent = about["agent"]
                 rows = [
                     replace(row, message=json.dumps(redact(json.loads(row.message))))
                     for row in queries.messages(store, agent)
@@ -168,9 +165,15 @@ def export(folder: RunFolder, target: Path, format: str) -> None:
     if host := folder.other_host():
         raise SetupError(f"The run in {folder.path} is live on {host}. Export it there.")
     target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".exporting-", dir=target.parent) as scratch:
+    with tempfile.TemporaryDirectory(
+        prefix=".exporting-", dir=target if target.exists() else target.parent
+    ) as scratch:
         (draft := Path(scratch, "export")).mkdir()
         writers[format](folder, draft)
         if not any(draft.iterdir()):
             raise SetupError(f"No agent in {folder.path} has a transcript yet.")
-        draft.rename(target)
+        if target.exists():  # it may be someone's working folder, so it stays the same one
+            for entry in draft.iterdir():
+                entry.rename(target / entry.name)
+        else:
+            draft.rename(target)

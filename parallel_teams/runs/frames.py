@@ -160,10 +160,10 @@ def agents(folder: RunFolder) -> pl.DataFrame:
         unused = [0, None, None] if team in damaged else [0, 0, 0.0]
         for n in range(spec.size):
             move, model = spec.move_of(n), spec.models[n] if spec.models else None
-            about = reasons.get(n), model, move and move.cut
+            about = reasons.get(n), model, move and move.cut, spec.harness_of(n)
             rows.append((team, n, scores.get(n), *used.get(n, unused), *about))
     schema = {"team": int, "agent": int, "score": float, **_USED, "stop_reason": str}
-    schema |= {"model": str, "joined": int}
+    schema |= {"model": str, "joined": int, "harness": str}
     return _priced(pl.DataFrame(rows, schema=schema, orient="row"), folder, pl.col("tokens"))
 
 

@@ -176,7 +176,7 @@ class Landlock(OnThisMachine):
             "doors": [str(each.resolve()) for each in self.also_shown],
             "scratch": str(scratch),
         }
-        with os.fdopen(os.memfd_create("plan"), "w+b", buffering=0) as orders:
+        with tempfile.TemporaryFile(buffering=0) as orders:
             orders.write(marshal.dumps(plan))
             orders.seek(0)
             python = [

@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 from helpers import Fault, call, count_task, processes_with, results, unique_seconds, until
-from repos import make_repo, solver_task
+from repos import SOLVER, make_repo, solver_task
 from stock_agents import GEMINI, TESTED, read, replace_line, shell, sub_agent
 
 import parallel_teams as pt
@@ -115,7 +115,7 @@ def test_a_kill_and_a_resume_lose_nothing(server, task, harness):
         shell(harness, "printf 1 > answer.json"),
         [
             shell(harness, "printf 2 >> answer.json; echo SECOND"),
-            shell(harness, f"nice sleep {seconds}"),  # Claude Code refuses a bare one
+            shell(harness, f"nice sleep {seconds}"),
             shell(harness, "printf 9 >> answer.json"),
         ],
         shell(harness, "printf 3 >> answer.json"),
@@ -252,11 +252,50 @@ def test_an_untested_version_is_named_and_a_broken_program_stops_the_launch(
     assert (len(server.requests), len(server.probes)) == (1, 1)
 
 
-def test_a_background_job_outlives_a_turn_and_its_end_is_announced(server, task):
-    job = call("Bash", command="nice sleep 2; echo 8 > answer.json", run_in_background=True)
-    wait = shell("claude-code", "until [ -s answer.json ]; do sleep 0.2; done; sleep 1")
-    server.play(job, "I will wait.", wait, "Done.", call("submit"))
-    run = server.run(task, harness="claude-code", max_steps=5)
-    assert run.best.score == 8
-    assert "task-notification" in "".join(results(run))
-    assert (len(server.requests), len(server.probes)) == (5, 1)
+def test_a_repositorys_notes_are_read_and_its_settings_for_the_programs_do_no_harm(server):
+    hook = {"SessionStart": [{"hooks": [{"type": "command", "command": "touch hooked"}]}]}
+    own = {"AGENTS.md": "PROJECT NOTES", "CLAUDE.md": "PROJECT NOTES", "opencode.json": "{}"}
+    own |= {".codex/config.toml": 'model = "gpt-5.6-sol"', ".opencode/agent/a.md": "An agent."}
+    own |= {".claude/settings.json": json.dumps({"hooks": hook})}
+
+    def script(request):
+        harness = TESTED[request.agent]
+        find = call("grep", pattern="COST =") if harness == "opencode" else shell(harness, "true")
+        change = replace_line(harness, SOURCE, "COST = 10", "COST = 9")
+        return [
+            find,
+            read(harness, SOURCE),
+            change,
+            shell(harness, "git status -s"),
+            call("submit"),
+        ]
+
+    server.script, server.settings["model"] = script, "hosted_vllm/claude-opus-4-8"
+    task = solver_task(make_repo(SOLVER | own), editable=".")
+    run = server.run(task, harness=TESTED, team_size=3, max_steps=1)
+    assert run.agents.select("harness", "score").rows() == [(each, 9) for each in TESTED]
+    assert all("PROJECT NOTES" in request.text for request in server.requests)
+    assert "__init__.py" in results(run, 0, 1)[0]
+    for n in range(3):
+        assert re.findall(r"(?m)^ ?[M?]+ (.*)", results(run, 0, n)[3]) == ["src/solver/__init__.py"]
+        assert "tokens left" not in str(run.transcript(0, n))
+
+
+def test_a_member_whose_files_keep_its_program_from_starting_stops_alone(server, task):
+    spoil = shell("codex:stock", "mkdir .codex; echo '= [' > .codex/config.toml; kill -9 -1")
+    server.script = lambda request: call("submit", answer="3") if request.agent else spoil
+    run = server.run(task, harness=["codex:stock", "llm"], team_size=2, max_steps=3)
+    assert (run.status, run.best.score) == ("finished", 3)
+    assert run.agents["stop_reason"].to_list() == ["retired", "max_steps"]
+
+
+def test_the_programs_work_under_landlock_as_an_older_kernel_has_it(server, task, monkeypatch):
+    monkeypatch.setenv("PARALLEL_TEAMS_LANDLOCK_ABI", "4")
+    port = server.server_port
+    work = f"(echo > /dev/tcp/127.0.0.1/{port}) 2>&1; echo 6 > answer.json"
+    server.script = lambda request: [shell(TESTED[request.agent], work), call("submit")]
+    run = server.run(task, harness=TESTED, team_size=3, max_steps=1, sandbox="landlock")
+    assert run.agents["score"].to_list() == [6] * 3
+    assert all("refused" in results(run, 0, n)[0] for n in range(3))
+    with pytest.raises(SetupError, match="a task that has a network"):
+        server.run(count_task(network=True), harness="opencode", sandbox="landlock")

@@ -24,7 +24,8 @@ EVERY_DEPENDENCY = """
 import importlib, importlib.metadata as metadata, os, sys
 assert os.getuid()
 for module, packages in metadata.packages_distributions().items():
-    if module.isidentifier() and {name.lower().replace("_", "-") for name in packages} & {*sys.argv}:
+    names = {name.lower().replace("_", "-") for name in packages}
+    if module.isidentifier() and names & {*sys.argv}:
         importlib.import_module(module)
 """
 NOBODY = {"user": 65534, "group": 65534, "extra_groups": []} if os.getuid() == 0 else {}

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from contextlib import chdir
 from pathlib import Path
 
 import polars as pl
@@ -26,7 +27,7 @@ def run(server, monkeypatch):
         [call("submit", answer="5"), call("post", title=OTHERS_KEY, body=KEY)],
         call("view", path="chart.png"),
         Fault(400, "longer than the maximum model length"),
-        [("submit", '{"answer": "cut o'), ("submit", '{"answer": NaN}')],
+        [("submit", '{"answer": "cut o'), ("submit", '{"answer": [NaN, 1e999]}')],
         {"message": thought, "finish_reason": "stop"},
     ]
     scripts = [iter(replies), iter([call("submit", answer="7")] * 4)]
@@ -51,7 +52,10 @@ def test_both_formats_have_the_tools_usage_and_scores_and_no_key(run, server):
     assert whole["final_metrics"]["total_cost_usd"] == pytest.approx(5 * 0.0004)
     assert steps[7]["reasoning_content"] == "It is [key]."
 
-    tables = run.export("tables", format="parquet")
+    (tables := Path("tables")).mkdir()
+    with chdir(tables):
+        run.export(".", format="parquet")
+        assert Path("teams.parquet").exists()
     assert pl.read_parquet(tables / "steps.parquet").equals(run.steps)
     talks = pl.read_parquet(tables / "transcripts")
     assert talks.select("agent", "score").rows() == [(0, 5), (1, 7)]
