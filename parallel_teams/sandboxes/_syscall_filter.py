@@ -57,9 +57,13 @@ def _sockets(network: bool) -> Iterator[Rule]:
     for family in set(range(64)) - set(families):
         yield "socket", errno.EAFNOSUPPORT, [(0, _INT, family)]
     for kind in set(range(16)) - {socket.SOCK_STREAM, socket.SOCK_SEQPACKET}:
-        for name in ("socketpair", *["socket"] * (not network)):
-            yield name, errno.EPERM, [(1, 15, kind)]
+        yield "socketpair", errno.EPERM, [(1, 15, kind)]
     if not network:
+        yield from (
+            ("socket", errno.EPERM, [(1, 15, n)]) for n in range(16) if n != socket.SOCK_STREAM
+        )
+        other_protocols = (2**n for n in range(32) if not 2**n & socket.IPPROTO_TCP)
+        yield from (("socket", errno.EPROTONOSUPPORT, [(2, bit, bit)]) for bit in other_protocols)
         yield from ((name, None, []) for name in ("bind", "listen", "connect"))
         for name, flags in (("sendto", 3), ("sendmsg", 2), ("sendmmsg", 3)):
             yield name, errno.EPERM, [(flags, socket.MSG_FASTOPEN, socket.MSG_FASTOPEN)]

@@ -81,13 +81,14 @@ def test_the_machines_loopback_is_closed_and_its_own_servers_work(shell, kind):
             f"socket().sendto(b'x', MSG_FASTOPEN, {address})",
             f"socket(type=SOCK_DGRAM).sendto(b'x', {address})",
             "socket().listen()",
+            "socket(proto=IPPROTO_MPTCP)",
             "s = create_server(('', 0)); create_connection(s.getsockname()).send(b'x')",
             "assert s.getsockname()[0] == '127.0.0.1' and s.accept()[0].recv(1) == b'x'",
             "u = create_server('own', family=AF_UNIX); socket(AF_UNIX).connect('own')",
             "open('port', 'w').write(str(s.getsockname()[1]))",
         )
         assert not select.select([tcp, udp], [], [], 0)[0]
-    assert [each == "ok" for each in outcomes] == [False] * 4 + [True] * 4
+    assert [each == "ok" for each in outcomes] == [False] * 5 + [True] * 4
     port = int((run.workspace / "port").read_text())
     with socket.create_server(("127.0.0.1", port)):  # it has passed to someone else
         assert run(f"echo > /dev/tcp/127.0.0.1/{port}").returncode
