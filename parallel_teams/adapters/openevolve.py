@@ -4,14 +4,17 @@
 
 # %% auto #0
 __all__ = ['DRIVER', 'OPENEVOLVE_STUB', 'IMPLICIT_PACKAGES', 'RULES', 'SPOILERS', 'fitness', 'passes', 'StageReport', 'Evaluator',
-           'ExampleConfig', 'read_requirements', 'recognises', 'load']
+           'ExampleEvaluator', 'ExampleConfig', 'read_requirements', 'recognises', 'load']
 
 # %% ../../nbs/08_adapters/06_openevolve.ipynb #5ce6f781
 import json
 import math
 import re
 import secrets
+import shlex
+import sys
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,12 +22,17 @@ from typing import Any
 from pydantic import BaseModel, PositiveFloat
 
 from ._helpers import grader_failed, private_files, read_python
+from parallel_teams.adapters._openevolve_starter import (
+    check_fixed_parts,
+    refuse_if_missing,
+    what_is_missing,
+)
 from ..errors import SetupError
 from ..output import cut_middle
 from ..task import Task
 from ..task_files import imports, packages_in, read_config, read_text
 from ..verdicts import Invalid, Verdict
-from ..verifier.submission import Submission
+from ..verifier.submission import Result, Submission
 
 # %% ../../nbs/08_adapters/06_openevolve.ipynb #e1bc63e9
 def fitness(metrics: Mapping[str, Any], features: Sequence[str] = ()) -> float:
@@ -66,6 +74,9 @@ try:
     function = getattr(evaluator, next((name for name in names if name in stages), names[-1]))
     report = {"imported": True, "stages": stages}
     result = function(program)
+    if hasattr(result, "__await__"):
+        import asyncio
+        result = asyncio.run(asyncio.wait_for(result, None))
     metrics = dict(getattr(result, "metrics", result))
     report |= {"metrics": metrics, "artifacts": getattr(result, "artifacts", None) or {}}
 except BaseException as error:
@@ -73,7 +84,7 @@ except BaseException as error:
     report["error"] = "".join(traceback.format_exception_only(type(error), error)).strip()
 with open(target, "w") as file:
     json.dump(report, file, default=plain, skipkeys=True)
-sys.stderr.flush()
+sys.stdout.flush(), sys.stderr.flush()
 os._exit(0)  # without waiting for a thread that the evaluator gave up on
 """
 OPENEVOLVE_STUB = {
@@ -100,61 +111,125 @@ class StageReport(BaseModel):
     artifacts: dict[str, Any] = {}
     error: str = ""
 
+    @property
+    def gave_up(self) -> bool:
+        """Whether the evaluator caught a failure itself, and put no score on it."""
+        said = self.metrics.get("error"), self.artifacts.get("error")
+        complains = any(isinstance(each, str) and each for each in said)
+        return "combined_score" not in self.metrics and (complains or not _numbers(self.metrics))
+
 # %% ../../nbs/08_adapters/06_openevolve.ipynb #55e4fd22
 @dataclass(frozen=True)
 class Evaluator:
     program: str
     files: Mapping[str, str | Path]
-    seconds: float  # for each stage
+    seconds: float  # for all stages together
     thresholds: tuple[float, ...]  # none, if there is no cascade
     features: tuple[str, ...]
     artifacts: bool
     holdout = None  # it has no held-out data
 
-    def call(self, submission: Submission, *names: str) -> StageReport | Verdict:
-        """The report of one function, or the verdict on a program that left none."""
+    def call(
+        self, submission: Submission, names: Sequence[str], seconds: float
+    ) -> tuple[StageReport, Result]:
+        """Run the first of these functions that the evaluator has."""
         submission.place(self.files)
         target = f"{secrets.token_hex(8)}.json"
         command = ["python", "-B", "-c", DRIVER, self.program, target, *names]
-        result = submission.run(command, timeout=self.seconds)
+        result = submission.run(command, timeout=max(seconds, 0))
         if result.timed_out:
-            return grader_failed(f"The evaluation took more than {self.seconds:g} s.", result)
+            why = f"took more than {self.seconds:g} s, which is the limit for all stages together"
+            return StageReport(imported=True, error=why), result
         try:
             report = StageReport.model_validate(
                 json.loads(submission.take(target), parse_int=float)
             )
         except (Invalid, ValueError, RecursionError):
-            return grader_failed("The program ended the evaluation before it had a result.", result)
+            why = "had no result: the program ended the evaluation"
+            return StageReport(imported=True, error=why), result
         if not report.imported:
-            raise SetupError(
-                f"evaluator.py cannot be used: {report.error}. If a package is missing, add it to "
-                "requirements.txt or to the option `requirements`."
+            why = what_is_missing(report.error) or f"{report.error}\nMend that, and try again."
+            raise SetupError(f"evaluator.py cannot be used: {why}")
+        report.error = report.error and f"raised {cut_middle(report.error, 1000)}"
+        return report, result
+
+    def _shown(self, metrics: Mapping[str, Any], artifacts: Mapping[str, Any]) -> str:
+        shown = [*metrics.items(), *(artifacts.items() if self.artifacts else ())]
+        return "\n".join(f"{name}: {cut_middle(str(value), 2000)}" for name, value in shown)
+
+    def cascade(self, submission: Submission) -> tuple[Verdict, str]:
+        """The verdict, and all that the last stage returned and printed."""
+        names, left = [*["evaluate_stage1"] * bool(self.thresholds), "evaluate"], self.seconds
+        metrics, artifacts = dict[str, Any](), dict[str, Any]()
+        for stage in (1, 2, 3):
+            report, result = self.call(submission, names, left)
+            returned = [*report.metrics.values(), *report.artifacts.values(), report.error]
+            output = "\n".join(
+                str(each)
+                for each in (result.stdout, result.stderr, *returned)
+                if type(each) is not float
             )
-        if report.error:
-            return grader_failed(f"The evaluation raised {cut_middle(report.error, 1000)}", result)
-        return report
+            if report.error or report.gave_up:
+                why = (
+                    report.error
+                    or f"gave no score.\n{self._shown(report.metrics, report.artifacts)}"
+                )
+                who = "The evaluation" if stage == 1 else f"Stage {stage} of the evaluation"
+                return grader_failed(f"{who} {why}", result), output
+            metrics = _numbers(metrics) | _numbers(report.metrics) if metrics else report.metrics
+            artifacts |= report.artifacts
+            names, left = [f"evaluate_stage{stage + 1}"], left - result.seconds
+            staged = {"evaluate_stage1", *names} <= set(report.stages) and stage <= len(
+                self.thresholds
+            )
+            if not staged or not passes(metrics, self.thresholds[stage - 1]):
+                break
+        score, shown = fitness(metrics, self.features), self._shown(metrics, artifacts)
+        if not math.isfinite(score):
+            return grader_failed(
+                f"The score is {score}, not a finite number.\n{shown}", result
+            ), output
+        return Verdict(score, shown, metrics), output
 
     def __call__(self, submission: Submission) -> Verdict:
-        first = self.call(submission, *["evaluate_stage1"] * bool(self.thresholds), "evaluate")
-        if isinstance(first, Verdict):
-            return first
-        metrics, artifacts, notes = first.metrics, first.artifacts, []
-        thresholds = self.thresholds[:2] if "evaluate_stage1" in first.stages else ()
-        for stage, threshold in enumerate(thresholds, 2):
-            if f"evaluate_stage{stage}" not in first.stages or not passes(metrics, threshold):
-                break
-            later = self.call(submission, f"evaluate_stage{stage}")
-            if isinstance(later, Verdict):
-                metrics[f"stage{stage}_passed"] = 0.0
-                notes.append(f"Stage {stage} failed. {later.feedback}")
-                break
-            metrics = _numbers(metrics) | _numbers(later.metrics)
-            artifacts |= later.artifacts
-        shown = [*metrics.items(), *(artifacts.items() if self.artifacts else ())]
-        lines = [f"{name}: {cut_middle(str(value), 2000)}" for name, value in shown]
-        return Verdict(fitness(metrics, self.features), "\n".join(notes + lines), metrics)
+        return self.cascade(submission)[0]
 
 # %% ../../nbs/08_adapters/06_openevolve.ipynb #66b05d17
+@dataclass(frozen=True)
+class ExampleEvaluator(Evaluator):
+    starter: str
+    check_starter: bool
+
+    def __call__(self, submission: Submission) -> Verdict:
+        if not (file := submission.path / self.program).is_file():
+            raise Invalid(f"{self.program} must be a file.")
+        program = file.read_text("utf-8-sig", errors="replace")
+        check_fixed_parts(self.starter, program)
+        verdict, output = self.cascade(submission)
+        if self.check_starter and program == self.starter:
+            self._examine(verdict, output)
+        return verdict
+
+    def _examine(self, verdict: Verdict, output: str) -> None:
+        counted = [
+            k for k, v in verdict.metrics.items() if type(v) is float and k not in self.features
+        ]
+        failed = verdict.score is None or (
+            verdict.score <= 0 and ("error" in verdict.metrics or "Traceback" in output)
+        )
+        if verdict.score is None or verdict.score <= 0:
+            refuse_if_missing(output)
+        if failed:
+            said = cut_middle(output.strip(), 1500)
+            print(f"Warning: the starter fails, and so may any program.\n{said}", file=sys.stderr)
+        elif "combined_score" not in verdict.metrics and len(counted) > 1:
+            print(
+                f"Warning: evaluator.py gives no combined_score, so agents will maximise the mean "
+                f"of {', '.join(counted)}.",
+                file=sys.stderr,
+            )
+
+# %% ../../nbs/08_adapters/06_openevolve.ipynb #1faf4f94
 class _Prompt(BaseModel):
     system_message: str | None = None
     include_artifacts: bool = True
@@ -165,6 +240,7 @@ class _Evaluation(BaseModel):
     cascade_evaluation: bool = True
     cascade_thresholds: tuple[float, ...] = (0.5, 0.75, 0.9)
     use_llm_feedback: bool = False
+    llm_as_judge: bool = False  # SkyDiscover's name for it
     enable_artifacts: bool = True
 
 
@@ -190,11 +266,20 @@ def _find_file(path: Path, option: str, given: str, *patterns: str) -> Path:
 
 def _read_settings(file: Path) -> ExampleConfig:
     config = read_config(file, ExampleConfig)
-    if config.evaluator.use_llm_feedback:
-        raise SetupError(f"{file}: use_llm_feedback is not supported. Set it to false.")
+    for key in ("use_llm_feedback", "llm_as_judge"):
+        if getattr(config.evaluator, key):
+            raise SetupError(f"{file}: {key} is not supported. Set it to false.")
     if re.fullmatch(r"\w+", text := config.prompt.system_message or ""):
         raise SetupError(f"{file}: system_message names the template {text!r}. Paste in its text.")
     return config
+
+
+def _read_variables(given: str | dict[str, str]) -> dict[str, str]:
+    if isinstance(given, dict):
+        return given
+    with suppress(ValueError):
+        return dict(word.split("=", 1) for word in shlex.split(given))
+    raise SetupError(f"variables is {given!r}. Write NAME=value, with spaces between several.")
 
 # %% ../../nbs/08_adapters/06_openevolve.ipynb #94ae80f7
 IMPLICIT_PACKAGES = {"numpy": "numpy", "scipy": "scipy", "yaml": "pyyaml", "tqdm": "tqdm"}
@@ -228,7 +313,7 @@ def _dependencies(path: Path, starter: Path, extra: str) -> tuple[list[str], dic
             raise SetupError(f"{path} imports {module}. Add the option requirements=openevolve.")
     return packages, stub
 
-# %% ../../nbs/08_adapters/06_openevolve.ipynb #14b9fad4
+# %% ../../nbs/08_adapters/06_openevolve.ipynb #6d043999
 RULES = """\
 Improve {program}. Keep the names and signatures that the evaluator calls. If the file has \
 EVOLVE-BLOCK-START and EVOLVE-BLOCK-END markers, change only what lies between them. Edit the file \
@@ -237,11 +322,16 @@ itself, whatever is said above about the form of a reply. An evaluation may take
 SPOILERS = ("best_program*", "evolved_program*", "openevolve_output*", "README*")
 
 
+def _home(path: Path) -> Path:
+    """The folder of the evaluator, whose files go into the sandbox."""
+    return path if (path / "evaluator.py").is_file() else path / "evaluator"
+
+
 def recognises(path: Path) -> bool:
     marks = ("initial_program*", "init_program.*", "config*.yaml")
-    return (path / "evaluator.py").is_file() and any(any(path.glob(mark)) for mark in marks)
+    return (_home(path) / "evaluator.py").is_file() and any(any(path.glob(mark)) for mark in marks)
 
-# %% ../../nbs/08_adapters/06_openevolve.ipynb #689c02b3
+# %% ../../nbs/08_adapters/06_openevolve.ipynb #bc5087cb
 def load(
     path: Path,
     config: str = "",
@@ -250,20 +340,31 @@ def load(
     floor: float = 0.0,
     network: bool = False,
     timed: bool = False,
+    variables: str | dict[str, str] = "",
+    check_starter: bool = True,
 ) -> Task:
-    """`config` and `program` name files, and `requirements` more packages, with spaces between."""
+    """`config` and `program` name files. `requirements` and `variables` have spaces between."""
     settings = _read_settings(_find_file(path, "config", config, "config.yaml", "config*.yaml"))
     starter = _find_file(path, "program", program, "initial_program.*", "init_program.*")
     name, evaluation = f"program{starter.suffix}", settings.evaluator
-    packages, stub = _dependencies(path, starter, requirements)
-    spoilers = [found for pattern in SPOILERS for found in path.glob(pattern)]
-    evaluator = Evaluator(
+    home, source = _home(path), read_text(starter)
+    packages, stub = _dependencies(home, starter, requirements)
+    if not re.search(r"\bevaluate(_stage1)?\b|import \*", read_text(home / "evaluator.py")):
+        raise SetupError(
+            f"{home / 'evaluator.py'} has no function evaluate(program_path). Add one that returns "
+            "the metrics, or make it a task whose task.toml gives the script as `command`."
+        )
+    spoilers = [found for pattern in SPOILERS for found in home.glob(pattern)]
+    cascade = evaluation.cascade_evaluation and home == path  # SkyDiscover's image has no stages
+    evaluator = ExampleEvaluator(
         program=name,
-        files={**stub, **private_files(path, [name], spoilers)},
+        files={**stub, **private_files(home, [name], spoilers)},
         seconds=evaluation.timeout,
-        thresholds=evaluation.cascade_thresholds if evaluation.cascade_evaluation else (),
+        thresholds=evaluation.cascade_thresholds if cascade else (),
         features=settings.database.feature_dimensions,
         artifacts=evaluation.enable_artifacts and settings.prompt.include_artifacts,
+        starter=source,
+        check_starter=check_starter,
     )
     rules = RULES.format(program=name, seconds=evaluation.timeout)
     parts = {
@@ -271,7 +372,8 @@ def load(
         "instruction": f"{(settings.prompt.system_message or '').strip()}\n\n{rules}",
         "verify": evaluator,
         "submit": name,
-        "workspace": {name: read_text(starter)},
+        "workspace": {name: source},
+        "variables": _read_variables(variables),
         "requirements": packages,
         "timeout": 3 * evaluation.timeout + 60,
         "verifier": {"network": network},

@@ -10,9 +10,11 @@ import json
 import math
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 from ..errors import SetupError
 from ..files import MAX_BYTES, File, FileRefused, Files, write_files
@@ -22,6 +24,7 @@ from ..resources import Resources
 from ..sandboxes._base import Sandbox, make_sandbox
 from ..task import SHARED, Task
 from ..verdicts import SIGN, Verdict, beats
+from .bad_numbers import NumberSearch
 from .load import TaskLike, load_task
 from .pool import VerifierPool
 
@@ -124,7 +127,7 @@ class TaskCheck:
         failed = sum(not finding.passed for finding in self.findings)
         title = f"{self.task}: {failed or 'none'} of {len(self.findings)} checks failed"
         shared = ". Isolation is shared, so scores can be faked: read the winner before you use it"
-        return title + shared * any(finding.warning for finding in self.findings)
+        return title + shared * any(finding.check == "isolation" for finding in self.findings)
 
     def __repr__(self) -> str:
         lines = (f"{f.mark:5}{f.check}: {f.detail}" for f in self.findings)
@@ -154,6 +157,32 @@ def _judged(what: str, verdict: Verdict, bar: float | None, task: Task) -> Findi
     return Finding(what, True, _told(verdict))
 
 # %% ../../nbs/04_verifier/10_check_task.ipynb #cc44ebcc
+async def _bad_numbers(
+    verifier: VerifierPool, starter: Files, names: Sequence[str], bar: float
+) -> list[Finding]:
+    parsed = {}
+    for name in (name for name in names if name.endswith(".json")):
+        with suppress(ValueError):
+            parsed[name] = json.loads(starter[name].content)
+    alone = next(iter(parsed)) if len(parsed) == 1 else None
+
+    async def score(answer: Any) -> Verdict:
+        contents = {alone: answer} if alone else answer
+        files = {name: File(json.dumps(each).encode()) for name, each in contents.items()}
+        return (await verifier.score({**starter, **files}))[0]
+
+    noise = NOISE if verifier.task.timed else 1e-9
+    search = NumberSearch(verifier.task, parsed[alone] if alone else parsed, score, bar, noise)
+    await search.run()
+    clean = f"no gain in {search.trials} answers" + ", and no time for more" * search.cut_short
+    detail, warning = search.fault or search.doubt or clean, bool(search.doubt)
+    return (
+        [Finding("a bad number in one field", not search.fault, detail, warning)]
+        if search.fields
+        else []
+    )
+
+# %% ../../nbs/04_verifier/10_check_task.ipynb #4d6756bc
 async def _isolation(verifier: VerifierPool, starter: Files, score: float | None) -> list[Finding]:
     task, shared = verifier.task, verifier.task.isolation == "shared"
     findings = [Finding("isolation", True, f"shared: {SHARED}", warning=True)] * shared
@@ -210,6 +239,8 @@ async def _examine(verifier: VerifierPool, starter: Files) -> list[Finding]:
         scores.add(verdict.score)
     if scores == {first.score} and first.score not in (None, task.floor):
         findings.append(Finding("garbage is told from the starter", False, "all score the same"))
+    if first.score is not None:
+        findings += await _bad_numbers(verifier, starter, [main, *others], first.score)
     return findings + await _isolation(verifier, starter, first.score)
 
 # %% ../../nbs/04_verifier/10_check_task.ipynb #9975ee8e

@@ -7,6 +7,7 @@ import pytest
 from helpers import ROOT, call, results
 
 import parallel_teams as pt
+from parallel_teams.adapters._openevolve_starter import check_fixed_parts
 from parallel_teams.errors import SetupError
 
 BEST = "def spread(): return [0, 0.5, 1]"
@@ -62,11 +63,135 @@ def test_a_cascade_stops_at_the_first_threshold_missed(example, source, expected
     assert score(example, source).score == expected
 
 
-def test_a_failed_stage_keeps_the_earlier_metrics_and_the_cascade_can_be_off(example):
+@pytest.mark.parametrize(
+    ("second", "message"),
+    [
+        ("1 / 0", "Stage 2 of the evaluation raised ZeroDivisionError"),
+        ("{'quality': 0.0, 'error': 'caught'}", "gave no score.\nquality: 0.0\nerror: caught"),
+        pytest.param("{}", "gave no score", marks=pytest.mark.tasks),
+        pytest.param("os._exit(0)", "ended the evaluation", marks=pytest.mark.tasks),
+    ],
+)
+def test_a_program_that_fails_a_later_stage_is_invalid(example, second, message):
+    (example / "evaluator.py").write_text(
+        "import os\ndef evaluate_stage1(path): return {'combined_score': 1.0}\n"
+        f"def evaluate_stage2(path): return {second}"
+    )
+    verdict = score(example, BEST)
+    assert verdict.status == "invalid"
+    assert message in verdict.feedback
+
+
+def test_the_cascade_can_be_off(example):
     (example / "evaluator.py").write_text(STAGES)
-    assert score(example, "A = 1").metrics == {"a": 1, "stage2_passed": 0}
     (example / "config.yaml").write_text("evaluator: {cascade_evaluation: false}")
     assert score(example, "A = 1").score == -1
+
+
+@pytest.mark.tasks
+def test_the_stages_share_the_time_limit(example):
+    (example / "evaluator.py").write_text(STAGES)
+    (example / "config.yaml").write_text("evaluator: {timeout: 5}")
+    verdict = score(example, "import time; time.sleep(3); A = B = 0.5")
+    assert verdict.status == "invalid"
+    assert "Stage 2 of the evaluation took more than 5 s" in verdict.feedback
+
+
+BLOCK = "// EVOLVE-BLOCK-START\n{}\n  /* EVOLVE-BLOCK-END */\n"
+TWO_BLOCKS = f"top\n{BLOCK.format('one')}mid\ndle\n{BLOCK.format('two')}end\n"
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        TWO_BLOCKS.replace("one", "1\nend"),
+        TWO_BLOCKS.replace("\n", " \r\n\n"),
+        "top\nmid\ndle\nend",
+    ],
+)
+def test_the_blocks_and_the_layout_may_change(program):
+    check_fixed_parts(TWO_BLOCKS, program)
+    with pytest.raises(pt.Invalid):
+        check_fixed_parts(TWO_BLOCKS, program.replace("dle", "dles"))
+
+
+@pytest.mark.parametrize(
+    ("program", "line"),
+    [
+        ("import x\n" + TWO_BLOCKS, "top"),
+        (TWO_BLOCKS + "more", "end"),
+        (TWO_BLOCKS.replace("mid", "  mid"), "mid"),
+        (TWO_BLOCKS.replace("dle", "new\ndle"), "mid"),
+        ("", "end"),
+    ],
+)
+def test_a_change_outside_the_blocks_is_named(program, line):
+    with pytest.raises(pt.Invalid, match=f"next to '{line}'"):
+        check_fixed_parts(TWO_BLOCKS, program)
+    check_fixed_parts("no markers", program)
+
+
+def test_a_program_that_changes_the_fixed_lines_is_invalid(example):
+    starter = example / "initial_program.py"
+    starter.write_text("POINTS = 3\n" + starter.read_text())
+    assert "next to 'POINTS = 3'" in score(example, f"POINTS = 2\n{BEST}").feedback
+
+
+def test_skydiscovers_layout_an_async_evaluator_and_variables(example):
+    (home := example / "evaluator").mkdir()
+    (example / "evaluator.py").unlink()
+    (home / "bonus.py").write_text("BONUS = 10")
+    (home / "evaluator.py").write_text(
+        "import asyncio, os, bonus\n"
+        "def evaluate_stage1(path): return {'combined_score': 0}\n"
+        "async def evaluate(path):\n"
+        "    await asyncio.sleep(0)\n"
+        "    return {'combined_score': bonus.BONUS + int(os.environ['N'])}"
+    )
+    task = pt.load_task(f"{example}:variables=N=3 WORDS='a b'")
+    assert task.variables == {"N": "3", "WORDS": "a b"}
+    assert score(task, BEST).score == 13
+    (home / "requirements.txt").write_text("sympy")
+    task = pt.load_task(example, variables={"N": "4"})
+    assert (task.requirements, task.variables) == (("sympy",), {"N": "4"})
+    with pytest.raises(SetupError, match="Write NAME=value"):
+        pt.load_task(example, variables="N")
+
+
+def catching(example, statement):
+    (example / "evaluator.py").write_text(
+        f"import subprocess\ndef evaluate(path):\n    try: {statement}\n"
+        "    except Exception as error: return {'combined_score': 0.0, 'error': str(error)}"
+    )
+    return (example / "initial_program.py").read_text()
+
+
+def test_a_missing_program_stops_the_run_before_any_request(example, server):
+    catching(example, "subprocess.run(['no-such-compiler'])")
+    with pytest.raises(SetupError, match=r"'no-such-compiler'\n.*/usr/local/bin"):
+        server.run(example, teams=1, team_size=1, max_steps=1)
+    assert not server.requests
+
+
+@pytest.mark.tasks
+def test_only_the_starter_is_held_against_the_example(example):
+    starter = catching(example, "import sympy")
+    assert "option `requirements`" in score(example, starter).feedback
+    assert score(example, BEST).score == 0
+    assert score(pt.load_task(example, check_starter=False), starter).score == 0
+
+
+@pytest.mark.tasks
+@pytest.mark.parametrize(
+    ("statement", "warning"),
+    [
+        ("1 / 0", "fails, and so may any program.\ndivision by zero"),
+        ("return {'a': 1, 'b': 2}", "mean of a, b"),
+    ],
+)
+def test_a_doubtful_starter_draws_a_warning(example, capfd, statement, warning):
+    assert score(example, catching(example, statement)).status == "valid"
+    assert warning in capfd.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -90,7 +215,7 @@ def test_a_program_can_fake_its_score_and_the_task_says_so(example):
 
 
 def test_a_missing_package_is_not_the_agents_fault(example):
-    (example / "evaluator.py").write_text("import sympy")
+    (example / "evaluator.py").write_text("from sympy import evaluate")
     verdict = score(example, BEST)
     assert verdict.status == "error"
     assert "requirements.txt" in verdict.feedback
@@ -98,7 +223,7 @@ def test_a_missing_package_is_not_the_agents_fault(example):
 
 def test_requirements_come_from_the_file_the_option_and_the_imports(example):
     (example / "requirements.txt").write_text("# tools\nscipy>=1.7  # solver\n\nPyYAML\n")
-    (example / "evaluator.py").write_text("import yaml\nfrom numpy.linalg import norm")
+    (example / "evaluator.py").write_text("import yaml\nfrom numpy.linalg import norm as evaluate")
     task = pt.load_task(f"{example}:requirements=sympy")
     assert task.requirements == ("scipy>=1.7", "PyYAML", "sympy", "numpy")
 
@@ -119,6 +244,8 @@ def test_one_of_several_configs_must_be_named(example):
         ("requirements.txt", "-e ../..", "one package to a line"),
         ("evaluator.py", "from openevolve.llm import base", "imports openevolve.llm"),
         ("evaluator.py", "import AlgoTuneTasks.base", "every program would score 0"),
+        ("config.yaml", "evaluator: {llm_as_judge: true}", "llm_as_judge"),
+        ("evaluator.py", "print(1)", "no function evaluate"),
         ("evaluator.py", "def evaluate(", "evaluator.py, line 1"),
         ("program.py", BEST, "would replace what agents submit"),
     ],
