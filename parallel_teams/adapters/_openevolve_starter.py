@@ -62,7 +62,7 @@ _CURES = {
     r"name resolution|Name or service not known|Network is unreachable|Could not resolve host": (
         "The sandbox has no network, unless you add the option network=true."
     ),
-    r"No such file or directory|(command|tool|file) not found": (
+    r"No such file or directory|(command|tool|file|dataset) not found|no (\w+ )?files? found": (
         "The sandbox has only the evaluator's folder and the programs in /usr/bin and "
         "/usr/local/bin. Install a missing program there. Copy missing data into the folder, and "
         "if a variable gives its path, set that with the option `variables`."

@@ -221,7 +221,12 @@ class ExampleEvaluator(Evaluator):
             refuse_if_missing(output)
         if failed:
             said = cut_middle(output.strip(), 1500)
-            print(f"Warning: the starter fails, and so may any program.\n{said}", file=sys.stderr)
+            print(
+                "Warning: the starter fails, and so may any program. The sandbox has no hidden "
+                "files, and no network or variables unless the options `network` and `variables` "
+                f"give them. The evaluator said:\n{said}",
+                file=sys.stderr,
+            )
         elif "combined_score" not in verdict.metrics and len(counted) > 1:
             print(
                 f"Warning: evaluator.py gives no combined_score, so agents will maximise the mean "
@@ -355,10 +360,11 @@ def load(
             "the metrics, or make it a task whose task.toml gives the script as `command`."
         )
     spoilers = [found for pattern in SPOILERS for found in home.glob(pattern)]
+    baseline = {starter.name: starter} if home != path and starter.name != name else {}
     cascade = evaluation.cascade_evaluation and home == path  # SkyDiscover's image has no stages
     evaluator = ExampleEvaluator(
         program=name,
-        files={**stub, **private_files(home, [name], spoilers)},
+        files={**stub, **baseline, **private_files(home, [name], spoilers)},
         seconds=evaluation.timeout,
         thresholds=evaluation.cascade_thresholds if cascade else (),
         features=settings.database.feature_dimensions,

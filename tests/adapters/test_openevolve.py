@@ -142,7 +142,7 @@ def test_skydiscovers_layout_an_async_evaluator_and_variables(example):
     (example / "evaluator.py").unlink()
     (home / "bonus.py").write_text("BONUS = 10")
     (home / "evaluator.py").write_text(
-        "import asyncio, os, bonus\n"
+        "import asyncio, os, bonus, initial_program\n"
         "def evaluate_stage1(path): return {'combined_score': 0}\n"
         "async def evaluate(path):\n"
         "    await asyncio.sleep(0)\n"
@@ -185,7 +185,7 @@ def test_only_the_starter_is_held_against_the_example(example):
 @pytest.mark.parametrize(
     ("statement", "warning"),
     [
-        ("1 / 0", "fails, and so may any program.\ndivision by zero"),
+        ("1 / 0", "The evaluator said:\ndivision by zero"),
         ("return {'a': 1, 'b': 2}", "mean of a, b"),
     ],
 )
