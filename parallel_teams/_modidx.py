@@ -3596,11 +3596,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                              'parallel_teams/widgets/views.py'),
                                               'parallel_teams.widgets.views.success_chart': ( '12_interfaces/teamwork_and_theory.html#success_chart',
                                                                                               'parallel_teams/widgets/views.py')},
-            'parallel_teams.wording': { 'parallel_teams.wording._reworded': ( '12_interfaces/wording.html#_reworded',
-                                                                              'parallel_teams/wording.py'),
-                                        'parallel_teams.wording.in_controls': ( '12_interfaces/wording.html#in_controls',
+            'parallel_teams.wording': { 'parallel_teams.wording._reworded': ('01_core/wording.html#_reworded', 'parallel_teams/wording.py'),
+                                        'parallel_teams.wording.in_controls': ( '01_core/wording.html#in_controls',
                                                                                 'parallel_teams/wording.py'),
-                                        'parallel_teams.wording.in_flags': ( '12_interfaces/wording.html#in_flags',
-                                                                             'parallel_teams/wording.py'),
-                                        'parallel_teams.wording.in_prose': ( '12_interfaces/wording.html#in_prose',
-                                                                             'parallel_teams/wording.py')}}}
+                                        'parallel_teams.wording.in_flags': ('01_core/wording.html#in_flags', 'parallel_teams/wording.py'),
+                                        'parallel_teams.wording.in_prose': ('01_core/wording.html#in_prose', 'parallel_teams/wording.py')}}}

@@ -132,11 +132,12 @@ def test_links_lead_somewhere(page):
 # A dotted word is taken for a name of ours, unless it has a file's suffix or is listed as another
 # project's. So a misspelt name fails, whichever part of it is wrong.
 FILE_SUFFIXES = {"cpp", "csv", "db", "h", "ini", "ipynb", "json", "jsonl", "lean", "lock", "log"}
-FILE_SUFFIXES |= {"md", "cfg", "patch", "pickle", "py", "sh", "toml", "txt", "yaml"}
+FILE_SUFFIXES |= {"md", "cfg", "patch", "pickle", "py", "sh", "toml", "txt", "yaml", "html", "tex"}
 FOREIGN_NAMES = {
     "lean.md": {"Classical.choice", "Quot.sound", "TPIL.Exam.Exam02", "debug.skipKernelTC"},
     "openevolve.md": {"evaluator.timeout", "prompt.system_message"},
     "repositories.md": {"importlib.metadata"},
+    "tasks.md": {"verify.holdout"},
     "speed.md": {"litellm.acompletion"},
 }
 REPO_FOLDERS = (".ci/", "data/", "docs/", "nbs/", "parallel_teams/", "scripts/", "tests/")

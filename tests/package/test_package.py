@@ -56,7 +56,7 @@ def test_a_chapter_imports_only_from_earlier_ones():
         ("runs.launch", "analysis.teamwork"),
     }
 
-    readers = {"errors", "markup", "verdicts", "status", "store", "analysis"}
+    readers = {"errors", "markup", "wording", "verdicts", "status", "store", "analysis"}
     readers |= {"runs.folder", "runs.frames", "runs.charts", "runs.handle", "runs.winner"}
     readers |= {"schedule", "settings", "runs.brackets", "runs.bracket_chart"}
     for module, used in uses:

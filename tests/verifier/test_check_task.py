@@ -240,5 +240,5 @@ def test_the_report_shows_overfitting(sign):
     teams = search(task, teams=3, max_steps=1).teams
     assert overfitting(teams).select("live", "held_out", "gap").row(0) == (10 * sign, 7 * sign, 3)
     assert "Overfitting to the verifier</h3>" in write_report(teams, "report.html").read_text()
-    with pytest.raises(ValueError, match="no held-out scores"):
+    with pytest.raises(ValueError, match="no held-out data"):
         overfitting(teams.with_columns(holdout_score=pl.lit(None, pl.Float64)))
