@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['MAX_BYTES', 'MAX_ENTRIES', 'MAX_DEPTH', 'Files', 'File', 'FileRefused', 'relative', 'write_files', 'remove_files',
-           'freeze', 'Overlay', 'remove_tree']
+           'freeze', 'describe', 'Overlay', 'remove_tree']
 
 # %% ../nbs/01_core/04_files.ipynb #7e9e3324
 import errno
@@ -124,6 +124,13 @@ def freeze(
                 with open(opened, "rb", closefd=False) as stream:
                     files[path] = File(stream.read(info.st_size), bool(info.st_mode & stat.S_IXUSR))
     return dict(sorted(files.items()))
+
+
+def describe(root: Path, path: str) -> tuple[int, str]:
+    """An entry's `st_mode`, and its target if it is a link."""
+    with _entry(root, path) as (parent, name):
+        mode = os.lstat(name, dir_fd=parent).st_mode
+        return mode, os.readlink(name, dir_fd=parent) if stat.S_ISLNK(mode) else ""
 
 # %% ../nbs/01_core/04_files.ipynb #02d6a876
 @dataclass(frozen=True)

@@ -212,6 +212,11 @@ class Task(Needs):
         return None
 
     @property
+    def outside(self) -> tuple[str, ...]:
+        """The paths of an agent's container that are kept with its workspace. "/" is any change."""
+        return ()
+
+    @property
     def fixed_floor(self) -> float | None:
         """The `floor`, or None if it is the starter's score."""
         return None if self.origin and "floor" not in self.model_fields_set else self.floor

@@ -8,6 +8,7 @@ __all__ = ['DEFAULT_IMAGE', 'SANDBOX', 'context_digest', 'Engine', 'find_engine'
 # %% ../../nbs/03_sandboxes/05_container.ipynb #3d694a08
 import hashlib
 import os
+import re
 import secrets
 import shutil
 import subprocess
@@ -27,7 +28,9 @@ from ..errors import SetupError
 from ..hardware import usable_cores
 from ..processes import Watchdog, kill_tree
 from ._base import Sandbox, covers
+from ._changes import LAYERS, RESTORE, Layer
 from ._quotas import Quota
+from ..task import VerifierNeeds
 
 # %% ../../nbs/03_sandboxes/05_container.ipynb #81f4ef86
 def context_digest(dockerfile: Path) -> str:
@@ -43,9 +46,11 @@ def context_digest(dockerfile: Path) -> str:
 class Engine:
     program: str
 
-    @property
+    @cached_property
     def is_podman(self) -> bool:
-        return "podman" in Path(self.program).resolve().name
+        """The name is not enough: podman-docker installs a script called `docker`."""
+        named = "podman" in Path(self.program).resolve().name
+        return named or "podman" in self.run("--version").stdout.lower()
 
     def run(self, *arguments: object) -> subprocess.CompletedProcess[str]:
         command = [self.program, *map(str, arguments)]
@@ -53,11 +58,24 @@ class Engine:
             command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
         )
 
+    def _fetching(self, *command: object) -> subprocess.CompletedProcess[str]:
+        """Run a `pull` or a `build`, and pull each short name that Podman cannot place."""
+        tried = set()
+        while (done := self.run(*command)).returncode:
+            short = re.search(r'short-name "([^"]+)" did not resolve', done.stderr)
+            if not short or short[1] in tried:
+                break
+            tried.add(short[1])
+            done = self.run("pull", "--", f"docker.io/{short[1]}")
+            if done.returncode or command[0] == "pull":
+                break
+        return done
+
     def _ensure(self, image: str, doing: str, *command: object) -> str:
         with FileLock(place_for("images", image)):
             if self.run("image", "inspect", "--", image).returncode:
                 print(f"{doing}. This may take minutes.", file=sys.stderr)
-                if (done := self.run(*command)).returncode:
+                if (done := self._fetching(*command)).returncode:
                     raise SetupError(f"{doing} failed:\n{(done.stdout + done.stderr)[-1500:]}")
         return image
 
@@ -66,7 +84,8 @@ class Engine:
 
     def built(self, dockerfile: Path) -> str:
         image = f"localhost/parallel-teams:{context_digest(dockerfile)}"
-        command = "build", "--tag", image, "--file", dockerfile, dockerfile.parent
+        kind = ["--format=docker"] * self.is_podman  # its own format ignores SHELL
+        command = "build", *kind, "--tag", image, "--file", dockerfile, dockerfile.parent
         return self._ensure(image, f"Building {dockerfile}", *command)
 
     def with_packages(self, image: str, requirements: Sequence[str]) -> str:
@@ -84,8 +103,10 @@ def find_engine() -> Engine:
             complaints.append(f"`{name}` is not on the PATH.")
         elif (listing := Engine(program).run("ps", "--quiet")).returncode:
             complaints.append(f"`{name} ps` said: {listing.stderr.strip()[-300:]}")
+        elif (engine := Engine(program)).is_podman and Path(program).name == "docker":
+            return Engine(shutil.which("podman") or program)  # the script adds a line to stderr
         else:
-            return Engine(program)
+            return engine
     raise SetupError(
         "The container sandbox needs Docker or Podman, installed and running, as with "
         f"`sudo apt-get install podman`. {' '.join(complaints)}"
@@ -107,12 +128,18 @@ def _owner(engine: Engine) -> tuple[str, Watchdog]:
 
 # %% ../../nbs/03_sandboxes/05_container.ipynb #58c7de93
 DEFAULT_IMAGE = "python:3.12"
+_PROXIES = [f"{kind}_proxy" for kind in ("http", "https", "ftp", "all", "no")]
 
 
 def _mount(source: Path, target: PurePosixPath | str, mode: str) -> str:
     if ":" in f"{source}{target}":
         raise SetupError(f"A container cannot mount {source}, which has a colon in it. Move it.")
     return f"--volume={source}:{target}:{mode}"
+
+
+def _name(process: subprocess.Popen[Any]) -> str:
+    assert isinstance(process.args, list)
+    return str(process.args[2]).removeprefix("--name=")
 
 
 class Container(Sandbox):
@@ -155,7 +182,9 @@ class Container(Sandbox):
             pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
             script = f"{limit} 2>/dev/null; hash base64 head sed $*"
             needed = [*self.task.programs, *["python"] * (not self._own_image)]
-            trial = self.start(["bash", "-c", script, "bash", *needed], Path(folder), None, **pipes)
+            needed += ["tar", "gzip", "find"] * bool(self.task.outside)
+            options = list(self._mounts(Path(folder)))
+            trial = self._run(["bash", "-c", script, "bash", *needed], options, **pipes)
             said, complaint = trial.communicate()
         if trial.returncode:
             raise SetupError(
@@ -187,8 +216,10 @@ class Container(Sandbox):
     def _confinement(self) -> Iterator[str]:
         yield from ["--network=none"] * (not self.needs.network)
         yield from ("--security-opt=no-new-privileges", "--security-opt=label=disable")
-        if self.engine.is_podman:  # which would pass on the launcher's proxy variables
+        if self.engine.is_podman:
             yield from ("--http-proxy=false", "--read-only-tmpfs=false")
+        else:  # Docker fills in only those that are not given
+            yield from (f"--env={name}=" for each in _PROXIES for name in (each, each.upper()))
         if self._own_image:
             yield "--user=0:0"
         else:
@@ -198,7 +229,9 @@ class Container(Sandbox):
         variables = self.task.variables_at(self.task.workdir or "/workspace")
         yield from (f"--env={name}={value}" for name, value in variables.items())
 
-    def _mounts(self, workspace: Path, inside: PurePosixPath) -> Iterator[str]:
+    def _mounts(self, workspace: Path) -> Iterator[str]:
+        inside = PurePosixPath(self.task.workdir or "/workspace")
+        yield f"--workdir={inside}"
         yield _mount(workspace.absolute(), inside, "rw")
         data = {Path(inside, name): source for name, source in self.mounts.items()}
         data |= {path: path for path in self.also_shown}
@@ -223,10 +256,16 @@ class Container(Sandbox):
     def start(
         self, command: Sequence[str], workspace: Path, control: Path | None = None, **pipes: Any
     ) -> subprocess.Popen[Any]:
-        inside = PurePosixPath(self.task.workdir or "/workspace")
-        return self._run(
-            command, [*self._mounts(workspace, inside), f"--workdir={inside}"], **pipes
+        options = list(self._mounts(workspace))
+        if not self.task.outside or isinstance(self.needs, VerifierNeeds):
+            return self._run(command, options, **pipes)
+        mounted = [*map(str, (self.task.workdir, *self.also_shown))]
+        process = self._run(
+            ["bash", "--norc", "-c", f'{RESTORE}exec "$@"', "bash", *command], options, **pipes
         )
+        name = _name(process)
+        LAYERS[name] = Layer(self.engine.program, name, self.task, workspace, mounted)
+        return process
 
     def seed(self, folder: Path) -> None:
         if self.task.workdir:
@@ -240,11 +279,11 @@ class Container(Sandbox):
                 raise OSError(f"Cannot copy {self.task.workdir} from {self.image}: {complaint!r}")
 
     def kill(self, process: subprocess.Popen[Any]) -> None:
+        if layer := LAYERS.get(_name(process)):
+            layer.save(last=True)
         if process.poll() is None or process.returncode < 0:
-            assert isinstance(process.args, list)
             kill_tree(process)
-            at_once = ["--time=0"] * self.engine.is_podman
-            self.engine.run("rm", "--force", *at_once, process.args[2].removeprefix("--name="))
+            self.engine.run("rm", "--force", *["--time=0"] * self.engine.is_podman, _name(process))
 
 
 SANDBOX = Container

@@ -6,6 +6,7 @@
 __all__ = ['Message', 'Team', 'Usage', 'Member', 'Agent', 'Harness']
 
 # %% ../../nbs/05_forum/04_agent.ipynb #a8090d79
+import asyncio
 import json
 import operator
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
@@ -18,6 +19,7 @@ from ..clock import Caller, TeamClock
 from ..files import FileRefused, Files
 from ..protocol import Protocol, Tool, call_tool
 from ..resources import Hint
+from ..sandboxes._changes import save_changes
 from ..sandboxes._shell import AnyShell
 from ..settings import TeamSpec
 from ..status import StopReason
@@ -288,12 +290,18 @@ class Agent(Member):
                 self.team.clock.adjust()
                 self.team.journal.wake()
                 self.team.store.append(ExitRow(self.number, self.team.clock(), self.stop_reason))
+            await self._save_container(last=True)
         finally:
             await self.shell.close()
             await self.cleanup.aclose()
 
+    async def _save_container(self, last: bool = False) -> None:
+        if self.team.task.outside:
+            await asyncio.to_thread(save_changes, self.workspace, last)
+
     async def submit(self, instead: Files | None = None) -> Verdict:
         """Freeze the workspace's submission, with some files `instead`, and have it scored."""
+        await self._save_container()
         try:
             files = {**self.team.task.collect(self.workspace), **(instead or {})}
         except FileRefused as why:

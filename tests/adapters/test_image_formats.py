@@ -129,7 +129,7 @@ def test_an_images_links_are_not_followed_and_are_named_at_launch(server, harbor
     with (harbor / "environment/Dockerfile").open("a") as file:
         file.write(f"RUN ln -s {victim} link")
     with pytest.raises(ValueError, match="starting files could not be submitted: link is a link"):
-        server.run(harbor)
+        server.run(f"{harbor}:outside=false")
     (tmp_path / "start").mkdir()
     (tmp_path / "start/link").write_text("new")
     task = pt.load_task(harbor).model_copy(update={"workspace": tmp_path / "start"})

@@ -1,6 +1,7 @@
 """What is particular to containers, on real Podman. test_sandbox.py has the shared promises."""
 
 import os
+import shutil
 import signal
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import pytest
 from helpers import IMAGE, call, count_task, results, unique_seconds, until
 
 import parallel_teams as pt
-from parallel_teams.sandboxes.container import find_engine
+from parallel_teams.sandboxes.container import Engine, find_engine
 
 pytestmark = pytest.mark.container
 
@@ -114,6 +115,34 @@ def test_an_engine_that_gives_out_is_not_the_agents_fault(server, tmp_path, monk
     assert run.submissions["status"].to_list() == ["error"]
     assert run.teams["status"][0] == "failed"
     assert "did not start. no space" in run.teams["detail"][0]
+
+
+def test_podman_under_the_name_docker_is_known(tmp_path, monkeypatch):
+    (script := tmp_path / "docker").write_text(
+        f'#!/bin/sh\necho Emulate Docker CLI >&2\nexec {shutil.which("podman")} "$@"'
+    )
+    script.chmod(0o755)
+    monkeypatch.setenv("PARALLEL_TEAMS_ENGINE", str(script))
+    assert Engine(str(script)).is_podman
+    assert find_engine().program == shutil.which("podman")
+
+
+def test_a_short_name_is_pulled_as_docker_would(tmp_path, monkeypatch):
+    """Real Podman with no search registry. A tag stands in for the pull of a full name."""
+    (tmp_path / "registries.conf").touch()
+    monkeypatch.setenv("CONTAINERS_REGISTRIES_CONF", str(tmp_path / "registries.conf"))
+    (script := tmp_path / "podman").write_text(
+        f'#!/bin/sh\ncase "$1 $3" in "pull "*.*/*) set -- tag {IMAGE} "$3";; esac\nexec podman "$@"'
+    )
+    script.chmod(0o755)
+    engine, names = Engine(str(script)), [f"short-{n}:{unique_seconds()}" for n in "ab"]
+    Path("image").mkdir()
+    (dockerfile := Path("image/Dockerfile")).write_text(f"FROM {names[1]}\nENV MADE=1")
+    try:
+        names.append(engine.built(dockerfile))
+        assert not engine.run("image", "inspect", engine.pulled(names[0]), names[2]).returncode
+    finally:
+        engine.run("rmi", *names)
 
 
 def test_a_program_that_the_image_lacks_is_named(server):

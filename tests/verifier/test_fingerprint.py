@@ -296,7 +296,8 @@ def test_a_bundled_scorer_is_the_released_one(name):
 @pytest.mark.parametrize("name", RELEASED["whole"])
 def test_a_released_fingerprint_is_still_recognised(name):
     bundled = name in plugins.names("task")
-    task = pt.load_task(name if bundled else f"{ROOT}/tests/formats/{name}")
+    options = {"outside": False} if name == "harbor" else {}  # the release kept only the workdir
+    task = pt.load_task(name if bundled else f"{ROOT}/tests/formats/{name}", **options)
     assert legacy_fingerprint(task) == RELEASED["whole"][name]
     assert not bundled or fingerprint(task) == RELEASED["whole"][name]
 
