@@ -81,8 +81,8 @@ class HarborTask(Task):
         return ("/",) if self.artifacts is None else tuple(each.source for each in self.artifacts)
 
     def skips(self, path: str) -> bool:
-        if path.startswith(f"{CHANGES}/"):
-            return False
+        if path.split("/")[0] == CHANGES:
+            return path == CHANGES  # a file or a link, in place of the folder
         whole = PurePosixPath(str(self.workdir), path)
         wanted = self.artifacts is None or any(
             each.covers(whole) or whole in PurePosixPath(each.source).parents

@@ -184,7 +184,7 @@ def _artifacts(entries: list[Any], workdir: str) -> tuple[Artifact, ...]:
         raise TypeError("artifacts must be a list")
     found = {_PUBLISHED: Artifact(_PUBLISHED)}
     for entry in ({"source": each} if isinstance(each, str) else each for each in entries):
-        source = PurePosixPath(workdir, entry.get("source"))
+        source = PurePosixPath(workdir, entry.get("source", "/"))
         if entry.get("service") not in (None, "main"):
             raise SetupError(f"{source} is from another service, which we do not support.")
         if ".." in source.parts or not source.name:

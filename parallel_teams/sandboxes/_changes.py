@@ -6,6 +6,7 @@
 __all__ = ['CHANGES', 'RESTORE', 'SAVE_SECONDS', 'LAYERS', 'Layer', 'save_changes']
 
 # %% ../../nbs/03_sandboxes/05b_container_changes.ipynb #45286f7a
+import os
 import re
 import subprocess
 import tempfile
@@ -35,7 +36,7 @@ RESTORE = """
 # %% ../../nbs/03_sandboxes/05b_container_changes.ipynb #ae6d3a73
 _NEVER = re.compile(
     r"/(proc|sys|dev|tests|logs/verifier|tmp/(\.shell|home)|var/cache|var/lib/apt/lists"
-    r"|etc/(hosts|hostname|resolv\.conf|mtab)|run/\.containerenv|.*/\.cache/(pip|uv))(/|$)"
+    r"|etc/mtab|.*/\.cache/(pip|uv))(/|$)"
 )
 _PACKAGES = re.compile(
     r"/(usr/(?!local/s?bin)|var/lib/dpkg/|etc/(alternatives/|ld\.so\.cache)"
@@ -54,12 +55,20 @@ def _wanted(listing: str, mounted: Sequence[str]) -> tuple[list[str], list[str]]
 
 # %% ../../nbs/03_sandboxes/05b_container_changes.ipynb #6e6ed14e
 SAVE_SECONDS = 300
-# tar ends with 1 or 2 if a background job changes a file meanwhile, and its archive is still whole.
-_ARCHIVE = """
+# An engine mounts single files too, such as a GPU's drivers. tar ends with 1 or 2 if a background
+# job changes a file meanwhile, and its archive is still whole.
+_ARCHIVE = r"""
+mounts=$'\n'$(cut -d ' ' -f 5 /proc/self/mountinfo)$'\n'
 while IFS= read -r path; do
-    if [ -e "$path" ] || [ -L "$path" ]; then printf '%s\\n' "$path"; fi
+    [[ (-e $path || -L $path) && $mounts != *$'\n'"$path"$'\n'* ]] && printf '%s\n' "$path"
 done | tar -czf - --no-recursion -T -
 [ $? -le 2 ]
+"""
+_RUNNING = r"""
+for process in /proc/[0-9]*; do
+    [[ $(<$process/limits) =~ file\ locks\ +([0-9]+) && ${BASH_REMATCH[1]} != $(ulimit -x) ]] &&
+        cat $process/comm
+done | sort -u
 """
 
 
@@ -110,20 +119,25 @@ class Layer:
             used = sum(len(file.content) for name, file in files if not name.startswith(stale))
         return MAX_BYTES - used - 2**16
 
+    def _bash(self, script: str, *arguments: str) -> tuple[str, ...]:
+        return "exec", "--interactive", self.name, "bash", "-c", script, "bash", *arguments
+
     def _capture(self) -> dict[str, bytes]:
-        inside = "exec", "--interactive", self.name, "bash", "-c"
-        look = [*inside, 'find "$@"; true', "bash", *self.task.outside]
-        listing = self._ask(*(("diff", self.name) if "/" in self.task.outside else look)) or b""
-        paths, gone = _wanted(listing.decode(errors="surrogateescape"), self.mounted)
+        whole, notes = "/" in self.task.outside, []
+        look = ("diff", self.name) if whole else self._bash('find "$@"; true', *self.task.outside)
+        paths, gone = _wanted(os.fsdecode(self._ask(*look) or b""), self.mounted)
         room = max(0, self._room() - len(_as_lines(gone)))
-        if archive := self._ask(*inside, _ARCHIVE, lines=paths, most=room):
-            return {"tgz": archive, "gone": _as_lines(gone)}
-        why = f"were left out, because a submission may not pass {MAX_BYTES >> 20} MB."
-        paths, gone = ([p for p in each if not _PACKAGES.match(p)] for each in (paths, gone))
-        if archive := self._ask(*inside, _ARCHIVE, lines=paths, most=room):
-            note = f"Installed packages {why}".encode()
-            return {"tgz": archive, "gone": _as_lines(gone), "note": note}
-        return {"note": f"The latest changes outside {self.task.workdir} {why}".encode()}
+        if not (archive := self._ask(*self._bash(_ARCHIVE), lines=paths, most=room)):
+            paths, gone = ([p for p in each if not _PACKAGES.match(p)] for each in (paths, gone))
+            archive = self._ask(*self._bash(_ARCHIVE), lines=paths, most=room)
+            what = "Installed packages" if archive else f"Changes outside {self.task.workdir}"
+            notes.append(
+                f"{what} were left out, as a submission may not pass {MAX_BYTES >> 20} MB."
+            )
+        if whole and (running := os.fsdecode(self._ask(*self._bash(_RUNNING)) or b"").split()):
+            notes.append(f"The tests ran without the agent's processes: {', '.join(running)}.")
+        parts = {"tgz": archive, "gone": _as_lines(gone)} if archive else {}
+        return parts | ({"note": os.fsencode(" ".join(notes))} if notes else {})
 
     def save(self, last: bool) -> None:
         with self._lock:
@@ -144,7 +158,7 @@ class Layer:
 
 
 def _as_lines(paths: Sequence[str]) -> bytes:
-    return "".join(f"{path}\n" for path in paths).encode(errors="surrogateescape")
+    return os.fsencode("".join(f"{path}\n" for path in paths))
 
 # %% ../../nbs/03_sandboxes/05b_container_changes.ipynb #c698b03c
 LAYERS: dict[str, Layer] = {}  # of this process's running containers, by their names

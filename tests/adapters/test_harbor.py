@@ -1,6 +1,7 @@
 """What of an agent's container reaches a Harbor task's tests. The model is a script."""
 
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -50,6 +51,7 @@ def test_the_tests_see_all_that_the_agent_changed(server, harbor):
     server.script = lambda request: call("bash", command="true" if request.agent else solve)
     run = server.run(harbor, team_size=2, max_steps=1)
     assert run.agents["score"].to_list() == [1, 0], results(run)
+    assert run.submissions["feedback"].to_list() == ["", ""]
     assert pt.verify(harbor, run.path / "best").score == 1
 
 
@@ -80,18 +82,23 @@ def test_changes_outlast_a_container_and_packages_give_way(harbor, tmp_path, mon
     task, workspace = pt.load_task(harbor), tmp_path / "workspace"
     (sandbox := make_sandbox("auto", task, task)).init_workspace(workspace)
 
-    async def in_a_new_container(command):
+    async def second():
         shell = open_shell(sandbox, workspace)
-        assert (await shell.run(command, 30)).returncode == 0
+        await shell.run("echo 2 >> /opt/answer; head -c 2M /dev/urandom > /usr/lib/big", 30)
+        await shell.run("sleep 99 &", 30)
         _changes.save_changes(workspace, last=True)
         await shell.close()
 
-    block_on(in_a_new_container("printf 4 > /opt/answer; rm /etc/issue"))
-    block_on(in_a_new_container("echo 2 >> /opt/answer; head -c 2M /dev/urandom > /usr/lib/big"))
+    command = ["bash", "-c", "printf 4 > /opt/answer; rm /etc/issue; echo; sleep 99"]
+    with sandbox.start(command, workspace, stdout=subprocess.PIPE) as first:  # as a stock agent's
+        first.stdout.readline()
+        sandbox.kill(first)
+    block_on(second())
     assert len(list(workspace.glob(".container/*.tgz"))) == 1
     verdict = pt.verify(task, workspace)
     assert verdict.score == 1
     assert verdict.feedback.startswith("Installed packages were left out")
+    assert verdict.feedback.endswith("without the agent's processes: sleep.")
 
 
 def test_only_artifacts_are_submitted(harbor):
