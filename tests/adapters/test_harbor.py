@@ -59,7 +59,7 @@ def test_the_tests_see_all_that_the_agent_changed(server, harbor):
 def test_a_separate_verifier_gets_the_artifacts_and_nothing_else(server, harbor):
     artifacts = '["sorted.txt", {source = "/results", exclude = ["*.tmp"]}, "/srv/absent.txt"]'
     (separate(harbor, artifacts) / "tests/Dockerfile").write_text(
-        f"FROM {IMAGE}\nCOPY . /tests/\nWORKDIR /results\nRUN touch stale\nWORKDIR /grader"
+        f"FROM {IMAGE}\nCOPY . /tests/\nWORKDIR /results\nCOPY test.sh .\nWORKDIR /grader"
     )
     require(
         harbor,
