@@ -131,8 +131,6 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                         'parallel_teams/adapters/lean.py'),
                                               'parallel_teams.adapters.lean._roots': ( '08_adapters/lean.html#_roots',
                                                                                        'parallel_teams/adapters/lean.py'),
-                                              'parallel_teams.adapters.lean._unquote': ( '08_adapters/lean.html#_unquote',
-                                                                                         'parallel_teams/adapters/lean.py'),
                                               'parallel_teams.adapters.lean.choose_libraries': ( '08_adapters/lean.html#choose_libraries',
                                                                                                  'parallel_teams/adapters/lean.py'),
                                               'parallel_teams.adapters.lean.find_modules': ( '08_adapters/lean.html#find_modules',

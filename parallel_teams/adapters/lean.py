@@ -19,19 +19,27 @@ from typing import Any
 from pydantic import PositiveFloat
 
 from ._lean_checker import Module, find_toolchain, run_lean
+from parallel_teams.adapters._lean_dependencies import (
+    check_imports,
+    find_dependencies,
+    lake_files,
+    read_manifest,
+    unquote,
+    written_header,
+)
 from ._lean_verifier import proof_task
 from ..errors import SetupError, unknown
 from ..task import Task
 from ..task_files import read_text, read_toml
 
 # %% ../../nbs/08_adapters/15_lean.ipynb #645f0e8c
-_UNSUPPORTED = ("require", "moreLeanArgs", "plugins", "dynlibs", "needs", "extraDepTargets")
+_UNSUPPORTED = ("moreLeanArgs", "plugins", "dynlibs", "needs", "extraDepTargets")
 
 
 def _refuse(project: Path, key: str) -> SetupError:
     return SetupError(
-        f"The lakefile of {project} has `{key}`, which is not supported. Give a project that needs "
-        "only Lean's own library (so not Mathlib), and that sets its options with leanOptions."
+        f"The lakefile of {project} has `{key}`, which is not supported. Give a project that has "
+        "no custom targets or plugins, and that sets its options with leanOptions."
     )
 
 
@@ -39,7 +47,7 @@ def read_lakefile(project: Path, toolchain: Path) -> dict[str, Any]:
     if not (project / "lakefile.lean").exists():
         return read_toml(project / "lakefile.toml")
     program = read_text(project / "lakefile.lean")
-    words = r"require|extern_lib|target|\w+_facet"  # which the translation would fetch, or drop
+    words = r"extern_lib|target|\w+_facet"  # which the translation would drop
     if found := re.search(rf"(?m)^\s*(?:@\[.*\]\s*)?({words})\s", program):
         raise _refuse(project, found[1])
     with tempfile.TemporaryDirectory() as scratch:
@@ -70,17 +78,13 @@ def lean_options(table: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
             yield f"{prefix}{key}={value if isinstance(value, str) else json.dumps(value)}"
 
 # %% ../../nbs/08_adapters/15_lean.ipynb #441cdcdf
-def _unquote(name: str) -> str:
-    return re.sub("[«»]", "", name)
-
-
 def _roots(library: Mapping[str, Any]) -> list[str]:
-    return [_unquote(root) for root in library.get("roots", [library["name"]])]
+    return [unquote(root) for root in library.get("roots", [library["name"]])]
 
 
 def globbed(library: Mapping[str, Any], sources: Path) -> Iterator[str]:
     globs = library.get("globs", _roots(library))
-    for glob in map(_unquote, [globs] if isinstance(globs, str) else globs):
+    for glob in map(unquote, [globs] if isinstance(globs, str) else globs):
         stem = glob.removesuffix(".*").removesuffix(".+")
         if not glob.endswith(".+"):
             yield stem
@@ -96,13 +100,13 @@ def imports_of(source: str, toolchain: Path) -> list[str]:
             run_lean([toolchain / "bin/lean", "--deps-json", "A.lean"], Path(scratch))
         )
     header = said["imports"][0].get("result") or {"imports": []}  # compiling will say what is wrong
-    return [_unquote(each["module"]) for each in header["imports"]]
+    return [unquote(each["module"]) for each in header["imports"]]
 
 # %% ../../nbs/08_adapters/15_lean.ipynb #6a9e86a1
 def find_modules(
     project: Path, config: Mapping[str, Any], chosen: list[dict[str, Any]], toolchain: Path
-) -> list[Module]:
-    """The modules of the chosen libraries, each after those that it imports."""
+) -> dict[Module, list[str]]:
+    """The modules of the chosen libraries and their imports, each after those that it imports."""
 
     def sources(library: Mapping[str, Any]) -> Path:
         return Path(config.get("srcDir", ""), library.get("srcDir", ""))
@@ -126,7 +130,8 @@ def find_modules(
             needs[name] = imports_of(modules[name].source, toolchain)
             pending += [owner for needed in needs[name] for owner in owners(needed)]
     try:
-        return [modules[n] for n in TopologicalSorter(needs).static_order() if n in modules]
+        order = TopologicalSorter(needs).static_order()
+        return {modules[name]: needs[name] for name in order if name in modules}
     except CycleError as error:
         raise SetupError(f"{project}: the imports {error.args[1]} form a cycle. Cut it.") from None
 
@@ -150,12 +155,21 @@ def load(path: Path, toolchain: str = "", library: str = "", timeout: PositiveFl
     prefix = find_toolchain(toolchain, path)
     config = read_lakefile(path, prefix)
     chosen = choose_libraries(path, config, library)
+    required = [unquote(each.get("name", "")) for each in config.get("require", [])]
+    places = read_manifest(path, required) if required else {}
+    dependencies = find_dependencies(path, places, written_header(prefix)) if places else []
+    modules = find_modules(path, config, chosen, prefix)
+    files = {name: read_text(path / name) for name in LAKEFILES if (path / name).exists()}
+    if required:
+        check_imports(path, {each.name: modules[each] for each in modules}, dependencies, prefix)
+        files |= lake_files(required, dependencies)
     return proof_task(
         path.name,
         prefix,
-        find_modules(path, config, chosen, prefix),
+        list(modules),
         timeout,
         check=shlex.join(["lake", "build", *(each["name"] for each in chosen)]),
-        other_files={name: read_text(path / name) for name in LAKEFILES if (path / name).exists()},
+        other_files=files,
         folder=path,
+        dependencies=dependencies,
     )

@@ -1,7 +1,9 @@
 """The Lean adapter and the `proofs` task. The marked tests need scripts/install-lean."""
 
+import pickle
 import re
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -9,12 +11,15 @@ from helpers import ROOT, call, results
 
 import parallel_teams as pt
 from parallel_teams.adapters import lean
-from parallel_teams.adapters._lean_checker import VARIABLE, VERSION, find_toolchain
+from parallel_teams.adapters._lean_checker import BUILT, VARIABLE, VERSION, find_toolchain, run_lean
+from parallel_teams.adapters._lean_dependencies import unquote
 from parallel_teams.adapters.lean import lean_options, read_lakefile
 from parallel_teams.errors import SetupError
 from parallel_teams.tasks.proofs import LADDER
+from parallel_teams.verifier.fingerprint import fingerprint, parts
 
 FORMATS, SOLUTION = ROOT / "tests/formats/lean", ROOT / "tests/solutions/proofs"
+DEPENDENT = FORMATS / "dependent"
 real = pytest.mark.lean
 
 
@@ -32,9 +37,9 @@ def test_a_missing_toolchain_comes_with_its_cure(monkeypatch):
     assert f"version={VERSION}\n" in (ROOT / "scripts/install-lean").read_text()
 
 
-def test_mathlib_is_refused_before_lake_could_fetch_it():
-    Path("lakefile.lean").write_text('import Lake\nrequire "x" / "mathlib"\n')
-    with pytest.raises(SetupError, match="has `require`"):
+def test_a_target_is_refused_before_the_translation_could_drop_it():
+    Path("lakefile.lean").write_text("import Lake\nextern_lib native pkg := sorry\n")
+    with pytest.raises(SetupError, match="has `extern_lib`"):
         read_lakefile(Path(), Path("/nowhere"))
 
 
@@ -114,11 +119,13 @@ def test_a_lakefile_that_is_a_program_and_a_lean_on_the_path(monkeypatch):
     assert find_toolchain() == prefix
     Path("lakefile.lean").write_text(
         "import Lake\nopen Lake DSL\npackage sums where\n"
-        "  leanOptions := #[⟨`autoImplicit, false⟩]\n@[default_target] lean_lib Sums\n",
+        "  leanOptions := #[⟨`autoImplicit, false⟩]\n@[default_target] lean_lib Sums\n"
+        'require «doc-tools» from git "../nowhere"\n',
         encoding="utf-8",
     )
     config = read_lakefile(Path(), prefix)
     assert config["lean_lib"] == [{"name": "Sums"}]
+    assert [unquote(each["name"]) for each in config["require"]] == ["doc-tools"]
     assert list(lean_options(config["leanOptions"])) == ["autoImplicit=false"]
 
 
@@ -150,3 +157,115 @@ def test_a_lakefile_s_options_apply():
 def test_every_rung_of_the_ladder_is_true():
     verdict = pt.verify("proofs", SOLUTION)
     assert (verdict.score, verdict.metrics["proved"]) == (100, 36), verdict.feedback
+
+
+@pytest.fixture(scope="module")
+def areas(tmp_path_factory):
+    """A project that Lake has built: it requires one package by path, and two through git."""
+    root = shutil.copytree(DEPENDENT, tmp_path_factory.mktemp("lake") / "with space")
+    git = ["git", "-c", "user.name=Test", "-c", "user.email=test@example.com"]
+    for name in ("units", "shapes"):
+        for step in (["init", "-b", "master"], ["add", "."], ["commit", "-m", "Start"]):
+            subprocess.run([*git, *step], cwd=root / name, check=True, capture_output=True)
+    run_lean([find_toolchain() / "bin/lake", "build", "Shapes", "Extra"], root / "areas")
+    return root / "areas"
+
+
+@pytest.fixture
+def own_areas(areas):
+    return shutil.copytree(areas.parent, Path("copy").absolute()) / "areas"
+
+
+@real
+def test_an_agent_builds_on_read_only_packages_whose_holes_prove_nothing(areas, server):
+    attempt = (DEPENDENT / "Attempt.lean").read_text(encoding="utf-8")
+    prove = f"""cat > Areas.lean <<'END'\n{attempt}END
+    PATH="$PWD/toolchain/bin:$PATH" lake build Areas; grep -r dozen_eq pkg-units/Units.lean"""
+    server.play([call("bash", command=prove), call("submit")])
+    run = server.run(areas, max_steps=1)
+    built, submitted = results(run)
+    assert "Build completed successfully" in built
+    assert "public theorem dozen_eq" in built
+    assert "warning" not in built
+    assert "2 of 5 proved" in submitted
+    assert "resting on a `sorry` or an error: on_sorry." in submitted
+    assert "not allowed: on_axiom (see assumed)." in submitted
+    assert "Not the task's statement: supplied (see Big)." in submitted
+
+
+@real
+def test_a_submission_cannot_replace_a_package_s_definition_or_module(areas):
+    Path("work").mkdir()
+    shutil.copy(DEPENDENT / "Shadow.lean", "work/Areas.lean")
+    verdict = pt.verify(areas, "work")
+    assert verdict.score == 0
+    assert verdict.metrics["goals"]["on_sorry"] == "rejected"
+    assert "read-only file system" in verdict.feedback.lower()
+
+
+@real
+def test_the_fingerprint_follows_a_build_without_reading_it(areas, own_areas):
+    task = pt.load_task(areas)
+    assert task.mounts["pkg-units"] == areas / ".lake/packages/units"
+    assert "units/Units.lean" in parts(task)
+    assert not any(name.startswith("units/.") for name in parts(task))
+    (own_areas / ".lake/packages/units" / BUILT / "Units.olean.hash").write_text("0" * 16)
+    rebuilt = pt.load_task(own_areas)
+    assert fingerprint(rebuilt) != fingerprint(task)
+    assert [name for name in parts(task) if parts(task)[name] != parts(rebuilt)[name]] == [
+        "the settings"
+    ]
+
+
+def unbuild(shapes):
+    shutil.rmtree(shapes / ".lake/build")
+
+
+def other_version(shapes):
+    olean = shapes / BUILT / "Shapes.olean"
+    content = olean.read_bytes()
+    olean.unlink()
+    olean.write_bytes(content.replace(VERSION.encode(), b"4.11.0", 1))
+
+
+def other_commit(shapes):
+    (shapes / ".git/HEAD").write_text("1" * 40)
+
+
+def linked_build(shapes):
+    (shapes / ".lake/build").symlink_to((shapes / ".lake/build").rename(Path("away").absolute()))
+
+
+def unbuild_below(shapes):
+    unbuild(shapes.with_name("units"))
+
+
+def no_manifest(shapes):
+    (shapes.parents[2] / "lake-manifest.json").unlink()
+
+
+@real
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (unbuild, "imports Shapes, which is not built.*Run `lake build`"),
+        (shutil.rmtree, "imports Shapes, which is not built.*Run `lake build`"),
+        (unbuild_below, "(?s)unknown module prefix 'Units'.*run `lake build`"),
+        (other_version, "built by Lean 4.11.0.*option toolchain"),
+        (other_commit, "not at the commit.*Run `lake build`"),
+        (linked_build, "leads out of.*Replace the link"),
+        (no_manifest, "Run `lake update shapes`"),
+    ],
+)
+def test_a_package_that_cannot_be_used_comes_with_its_cure(own_areas, damage, cause):
+    damage(own_areas / ".lake/packages/shapes")
+    with pytest.raises(SetupError, match=cause):
+        pt.load_task(own_areas)
+
+
+@real
+def test_a_verifier_that_was_pickled_before_dependencies_still_runs():
+    task = pt.load_task(FORMATS / "Small.lean")
+    del vars(task.verify)["dependencies"]
+    task.init_workspace(Path("work"))
+    assert pt.verify(pickle.loads(pickle.dumps(task)), "work").feedback.startswith("0 of 14")
