@@ -199,6 +199,7 @@ def proof_task(
     other_files: Mapping[str, str] = {},
     folder: Path | None = None,
     dependencies: Sequence[Dependency] = (),
+    memory_mb: int | None = None,
 ) -> Task:
     """The task of finishing `modules`. `check` is the command by which an agent compiles them."""
     tools, files = build_tools(toolchain, dependencies), [module.file for module in modules]
@@ -222,5 +223,7 @@ def proof_task(
         "data": [tools / name for name in ("toolchain", "judge", *mounts)],
         "timeout": timeout,
         "folder": folder,
+        "memory_mb": memory_mb,
+        "verifier": {"memory_mb": memory_mb},
     }
     return Task.parse(settings, where=name)

@@ -16,7 +16,7 @@ from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 from typing import Any
 
-from pydantic import PositiveFloat
+from pydantic import PositiveFloat, PositiveInt
 
 from ._lean_checker import Module, find_toolchain, run_lean
 from parallel_teams.adapters._lean_dependencies import (
@@ -145,13 +145,20 @@ def recognises(path: Path) -> bool:
     return path.suffix == ".lean" or path.name in LAKEFILES
 
 
-def load(path: Path, toolchain: str = "", library: str = "", timeout: PositiveFloat = 600) -> Task:
+def load(
+    path: Path,
+    toolchain: str = "",
+    library: str = "",
+    timeout: PositiveFloat = 600,
+    memory_mb: PositiveInt | None = None,
+) -> Task:
     path = path.parent if path.name in LAKEFILES else path
     if path.is_file():
         if library:
             raise SetupError(f"{path} is one file, and not a Lake project. Remove library.")
         module = Module("Goals", path.name, read_text(path))
-        return proof_task(path.stem, find_toolchain(toolchain, path.parent), [module], timeout)
+        prefix = find_toolchain(toolchain, path.parent)
+        return proof_task(path.stem, prefix, [module], timeout, memory_mb=memory_mb)
     prefix = find_toolchain(toolchain, path)
     config = read_lakefile(path, prefix)
     chosen = choose_libraries(path, config, library)
@@ -172,4 +179,5 @@ def load(path: Path, toolchain: str = "", library: str = "", timeout: PositiveFl
         other_files=files,
         folder=path,
         dependencies=dependencies,
+        memory_mb=memory_mb,
     )

@@ -16,7 +16,7 @@ from parallel_teams.adapters._lean_dependencies import unquote
 from parallel_teams.adapters.lean import lean_options, read_lakefile
 from parallel_teams.errors import SetupError
 from parallel_teams.tasks.proofs import LADDER
-from parallel_teams.verifier.fingerprint import fingerprint, parts
+from parallel_teams.verifier.fingerprint import setting_parts, task_folders
 
 FORMATS, SOLUTION = ROOT / "tests/formats/lean", ROOT / "tests/solutions/proofs"
 DEPENDENT = FORMATS / "dependent"
@@ -197,7 +197,9 @@ def test_an_agent_builds_on_read_only_packages_whose_holes_prove_nothing(areas, 
 def test_a_submission_cannot_replace_a_package_s_definition_or_module(areas):
     Path("work").mkdir()
     shutil.copy(DEPENDENT / "Shadow.lean", "work/Areas.lean")
-    verdict = pt.verify(areas, "work")
+    task = pt.load_task(areas, memory_mb=32768)
+    assert task.memory_mb == task.verifier.memory_mb == 32768
+    verdict = pt.verify(task, "work")
     assert verdict.score == 0
     assert verdict.metrics["goals"]["on_sorry"] == "rejected"
     assert "read-only file system" in verdict.feedback.lower()
@@ -207,14 +209,13 @@ def test_a_submission_cannot_replace_a_package_s_definition_or_module(areas):
 def test_the_fingerprint_follows_a_build_without_reading_it(areas, own_areas):
     task = pt.load_task(areas)
     assert task.mounts["pkg-units"] == areas / ".lake/packages/units"
-    assert "units/Units.lean" in parts(task)
-    assert not any(name.startswith("units/.") for name in parts(task))
+    read = [name for _, files in task_folders(task) for name in files if name.startswith("units/")]
+    assert read == ["units/Units.lean", "units/lakefile.toml"]
     (own_areas / ".lake/packages/units" / BUILT / "Units.olean.hash").write_text("0" * 16)
     rebuilt = pt.load_task(own_areas)
-    assert fingerprint(rebuilt) != fingerprint(task)
-    assert [name for name in parts(task) if parts(task)[name] != parts(rebuilt)[name]] == [
-        "the settings"
-    ]
+    changed = [name for name, text in task.workspace.items() if text != rebuilt.workspace[name]]
+    assert changed == [".lake/prebuilt/units/lakefile.toml"]
+    assert setting_parts(rebuilt) != setting_parts(task)
 
 
 def unbuild(shapes):
