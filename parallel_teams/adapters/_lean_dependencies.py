@@ -44,7 +44,8 @@ def _place(project: Path, clones: str, entry: Mapping[str, Any]) -> Path:
 
 def read_manifest(project: Path, required: Collection[str]) -> dict[str, Path]:
     """The folder of each package, fetched or not. `required` are those in the lakefile."""
-    places, clones = {}, ".lake/packages"
+    places: dict[str, Any] = {}
+    clones = ".lake/packages"
     for file in filter(Path.exists, (project / MANIFEST, project / OVERRIDES)):
         try:
             manifest = json.loads(read_text(file))
