@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['REASONS', 'MAX_SOURCE', 'INSTRUCTION', 'PACKAGES', 'lean_errors', 'check_log', 'goals_in', 'Reference',
-           'compile_reference', 'verdict_of', 'read_source', 'ProofVerifier', 'proof_task']
+           'compile_reference', 'verdict_of', 'read_source', 'ProofVerifier', 'DependentVerifier', 'proof_task']
 
 # %% ../../nbs/08_adapters/14_lean_verifier.ipynb #27eea5fc
 import json
@@ -138,7 +138,10 @@ class ProofVerifier:
     modules: tuple[Module, ...]  # each after those that it imports
     reference: Reference
     timeout: float
-    dependencies: tuple[Dependency, ...] = ()
+
+    @property
+    def dependencies(self) -> tuple[Dependency, ...]:
+        return ()
 
     def __call__(self, submission: Submission) -> Verdict:
         sources = [read_source(submission.path, module.file) for module in self.modules]
@@ -166,6 +169,17 @@ class ProofVerifier:
             why = "it ran out of time" if judged.timed_out else judged.stderr.strip()[:300]
             raise Invalid(f"The kernel could not check the proofs: {why}")
         return verdict_of(json.loads(judged.stdout), complaints)
+
+
+@dataclass(frozen=True)
+class DependentVerifier(ProofVerifier):
+    """A class of its own, since released runs hold pickles of the other with its three fields."""
+
+    packages: tuple[Dependency, ...]
+
+    @property
+    def dependencies(self) -> tuple[Dependency, ...]:
+        return self.packages
 
 # %% ../../nbs/08_adapters/14_lean_verifier.ipynb #0fa8506d
 INSTRUCTION = """\
@@ -213,10 +227,12 @@ def proof_task(
         packages=PACKAGES.format(", ".join(mounts)) if mounts else " and no Mathlib",
         imports="`Std`, `Lean` and the packages" if mounts else "`Std` and `Lean`",
     )
+    fields = tuple(modules), reference, timeout
+    verify = DependentVerifier(*fields, tuple(dependencies)) if mounts else ProofVerifier(*fields)
     settings = {
         "name": name,
         "instruction": instruction,
-        "verify": ProofVerifier(tuple(modules), reference, timeout, tuple(dependencies)),
+        "verify": verify,
         "best_possible": 100,
         "submit": files,
         "workspace": {**other_files, **{module.file: module.source for module in modules}},

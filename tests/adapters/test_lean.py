@@ -1,6 +1,5 @@
 """The Lean adapter and the `proofs` task. The marked tests need scripts/install-lean."""
 
-import pickle
 import re
 import shutil
 import subprocess
@@ -262,11 +261,3 @@ def test_a_package_that_cannot_be_used_comes_with_its_cure(own_areas, damage, ca
     damage(own_areas / ".lake/packages/shapes")
     with pytest.raises(SetupError, match=cause):
         pt.load_task(own_areas)
-
-
-@real
-def test_a_verifier_that_was_pickled_before_dependencies_still_runs():
-    task = pt.load_task(FORMATS / "Small.lean")
-    del vars(task.verify)["dependencies"]
-    task.init_workspace(Path("work"))
-    assert pt.verify(pickle.loads(pickle.dumps(task)), "work").feedback.startswith("0 of 14")
