@@ -2105,8 +2105,6 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                    'parallel_teams/sandboxes/container.py'),
                                                     'parallel_teams.sandboxes.container.Engine._ensure': ( '03_sandboxes/container.html#engine._ensure',
                                                                                                            'parallel_teams/sandboxes/container.py'),
-                                                    'parallel_teams.sandboxes.container.Engine._fetching': ( '03_sandboxes/container.html#engine._fetching',
-                                                                                                             'parallel_teams/sandboxes/container.py'),
                                                     'parallel_teams.sandboxes.container.Engine.built': ( '03_sandboxes/container.html#engine.built',
                                                                                                          'parallel_teams/sandboxes/container.py'),
                                                     'parallel_teams.sandboxes.container.Engine.is_podman': ( '03_sandboxes/container.html#engine.is_podman',

@@ -23,6 +23,7 @@ from typing import Any
 
 from ..errors import SetupError, unknown
 from ..output import cut_middle
+from ..plugins import PACKAGE_FOLDER
 from .folder import Lineage, Manifest, RunFolder, raise_limits
 from parallel_teams.settings import (
     MAY_CHANGE,
@@ -201,7 +202,9 @@ def load_launch(folder: RunFolder) -> tuple[Task, Settings, dict[str, str]]:
         )
         then = Path(cwd, Path(values["out"] or f"runs/{folder.path.name}").expanduser())
         move = partial(_moved, then, folder.path)
-        sys.path += [entry for entry in map(str, map(move, path)) if entry not in sys.path]
+        # The launch's path may hold another copy of this package, which workers must not take.
+        entries = map(str, (PACKAGE_FOLDER.parent, *map(move, path)))
+        sys.path += [entry for entry in entries if entry not in sys.path]
         with suppress(OSError):
             os.chdir(move(cwd))
         task, *values["own_protocols"] = (_MovingUnpickler(each, move).load() for each in code)

@@ -33,6 +33,12 @@ from ._quotas import Quota
 from ..task import VerifierNeeds
 
 # %% ../../nbs/03_sandboxes/05_container.ipynb #81f4ef86
+_SHORT_NAME = (
+    " Podman does not know where to look for an image with a short name. Add Docker Hub's host to "
+    "`unqualified-search-registries` in ~/.config/containers/registries.conf, or use the full name."
+)
+
+
 def context_digest(dockerfile: Path) -> str:
     digest = hashlib.sha256(dockerfile.name.encode())
     files = sorted(filter(Path.is_file, dockerfile.parent.rglob("*")))
@@ -58,25 +64,16 @@ class Engine:
             command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
         )
 
-    def _fetching(self, *command: object) -> subprocess.CompletedProcess[str]:
-        """Run a `pull` or a `build`, and pull each short name that Podman cannot place."""
-        tried = set()
-        while (done := self.run(*command)).returncode:
-            short = re.search(r'short-name "([^"]+)" did not resolve', done.stderr)
-            if not short or short[1] in tried:
-                break
-            tried.add(short[1])
-            done = self.run("pull", "--", f"docker.io/{short[1]}")
-            if done.returncode or command[0] == "pull":
-                break
-        return done
-
     def _ensure(self, image: str, doing: str, *command: object) -> str:
         with FileLock(place_for("images", image)):
             if self.run("image", "inspect", "--", image).returncode:
                 print(f"{doing}. This may take minutes.", file=sys.stderr)
-                if (done := self._fetching(*command)).returncode:
-                    raise SetupError(f"{doing} failed:\n{(done.stdout + done.stderr)[-1500:]}")
+                if (done := self.run(*command)).returncode:
+                    cure = _SHORT_NAME * bool(
+                        re.search("short-name .* did not resolve", done.stderr)
+                    )
+                    said = (done.stdout + done.stderr)[-1500:]
+                    raise SetupError(f"{doing} failed.{cure}\n{said}")
         return image
 
     def pulled(self, image: str) -> str:

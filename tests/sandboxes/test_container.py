@@ -127,22 +127,14 @@ def test_podman_under_the_name_docker_is_known(tmp_path, monkeypatch):
     assert find_engine().program == shutil.which("podman")
 
 
-def test_a_short_name_is_pulled_as_docker_would(tmp_path, monkeypatch):
-    """Real Podman with no search registry. A tag stands in for the pull of a full name."""
+def test_a_short_name_that_podman_cannot_place_gets_the_cure(tmp_path, monkeypatch):
     (tmp_path / "registries.conf").touch()
     monkeypatch.setenv("CONTAINERS_REGISTRIES_CONF", str(tmp_path / "registries.conf"))
-    (script := tmp_path / "podman").write_text(
-        f'#!/bin/sh\ncase "$1 $3" in "pull "*.*/*) set -- tag {IMAGE} "$3";; esac\nexec podman "$@"'
-    )
-    script.chmod(0o755)
-    engine, names = Engine(str(script)), [f"short-{n}:{unique_seconds()}" for n in "ab"]
     Path("image").mkdir()
-    (dockerfile := Path("image/Dockerfile")).write_text(f"FROM {names[1]}\nENV MADE=1")
-    try:
-        names.append(engine.built(dockerfile))
-        assert not engine.run("image", "inspect", engine.pulled(names[0]), names[2]).returncode
-    finally:
-        engine.run("rmi", *names)
+    (dockerfile := Path("image/Dockerfile")).write_text("FROM made-up-name:1")
+    for fetch, what in ((Engine.built, dockerfile), (Engine.pulled, "made-up-name:1")):
+        with pytest.raises(ValueError, match="Add Docker Hub's host to"):
+            fetch(Engine("podman"), what)
 
 
 def test_a_program_that_the_image_lacks_is_named(server):
