@@ -56,10 +56,10 @@ def read_ruling(code: int, message: str) -> CaseScore:
 LIMITER = """\
 import ctypes, os, resource, signal, sys
 seconds, memory, batch = float(sys.argv[1]), int(sys.argv[2]), sys.argv[3] == "batch"
+os.chmod("solution", 0o755)
 prctl = ctypes.CDLL(None).prctl
 prctl(4, 0, 0, 0, 0)  # not dumpable, so the program cannot trace us
 prctl(36, 1, 0, 0, 0)  # orphans become our children
-os.chmod("solution", 0o755)
 if not (child := os.fork()):
     limits = {resource.RLIMIT_CPU: int(seconds) + 1, resource.RLIMIT_STACK: memory}
     for kind, limit in (limits | ({resource.RLIMIT_AS: memory} if batch else {})).items():

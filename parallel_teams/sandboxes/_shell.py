@@ -143,18 +143,18 @@ class Shell:
 
 # %% ../../nbs/03_sandboxes/03_shell.ipynb #100ee4ba
 _PIPED_SUPERVISOR = r"""
-end=$1
+end=$1 _scripts=${TMPDIR:-/tmp}/.shell
 exec 2>/dev/null
 while read -r verb mark size; do
     if [ "$verb" = run ]; then
-        mkdir -p /tmp/.shell
-        head -c "$size" | base64 -d > /tmp/.shell/command.sh.$mark
+        mkdir -p "$_scripts"
+        head -c "$size" | base64 -d > "$_scripts"/command.sh.$mark
         {
-            (ulimit -x "$mark"; exec bash /tmp/.shell/command.sh.$mark </dev/null 2>&1)
+            (ulimit -x "$mark"; exec bash "$_scripts"/command.sh.$mark </dev/null 2>&1)
             printf '\n%s %d\n' "$end" "$?"
         } | {
             LC_ALL=C sed "/^$end /q"
-            rm -f /tmp/.shell/command.sh.$mark
+            rm -f "$_scripts"/command.sh.$mark
             exec cat >/dev/null
         } &
     elif [ "$verb" = kill ]; then
