@@ -149,13 +149,15 @@ class FileRules:
         with self.own_file(call, call.number(0), path, not call.number(3) & _AT_NOFOLLOW) as file:
             return checked(libc.utimensat(_AT_CWD, file.encode(), times, 0))
 
-    def _path(self, call: Call, place: int = 1) -> str:
+    def _path(self, call: Call, place: int = 1, new: bool = False) -> str:
         """For a call that Landlock will judge, so a path that cannot be read is no loss."""
         try:
             path = call.path(place)
         except (OSError, OverflowError):
             return ""
-        if path.startswith("/") and not (self._shows(path) or self._shows(os.path.realpath(path))):
+        if new or not path.startswith("/"):
+            return path
+        if not (self._shows(path) or self._shows(os.path.realpath(path))):
             raise _refusal(errno.ENOENT)
         return path
 
@@ -172,7 +174,8 @@ class FileRules:
     newfstatat = faccessat = faccessat2 = statx
 
     def openat(self, call: Call) -> int | None:
-        path, flags = self._path(call), call.number(2)
+        flags = call.number(2)
+        path = self._path(call, new=bool(flags & os.O_CREAT))
         if file := self._in_shared_memory(path):
             mode = flags & (os.O_ACCMODE | os.O_CREAT | os.O_EXCL | os.O_TRUNC)
         elif (file := _own_entry(path, call.pid)) and not (

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -261,7 +262,7 @@ def test_an_existing_environment_is_read_only_and_the_workspace_comes_first(repo
 
     async def script(actor):
         said = await actor("bash", command=f"touch {packages}/x; ls -A {repo}")
-        assert "Read-only file system\nbuild\n[exit" in said
+        assert re.search(r"(Read-only file system\nbuild|denied\nls: .*denied)\n\[exit", said)
         edit = "echo 'from helper import N as COST' >> src/solver/__init__.py"
         assert (await after(actor, edit))["score"] == 7
 

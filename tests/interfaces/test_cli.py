@@ -45,7 +45,7 @@ def test_init_run_verify_and_report():
 def test_a_run_is_stopped_from_another_terminal():
     words = ["run", "groundwater", "--harness", "search", "--minutes", "5"]
     waiting = subprocess.Popen([BIN / "parallel-teams", *words, "--out", "a"])
-    folder = cli(*words, "--detach").strip()
+    folder = cli(*words, "--detach").splitlines()[0]
     until(lambda: Path("a/events.jsonl").exists())
     assert "running" in cli("status", folder)
     assert all("stopped" in cli("stop", each) for each in ("a", folder))

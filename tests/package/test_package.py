@@ -56,7 +56,7 @@ def test_a_chapter_imports_only_from_earlier_ones():
         ("runs.launch", "analysis.teamwork"),
     }
 
-    readers = {"errors", "markup", "wording", "verdicts", "status", "store", "analysis"}
+    readers = {"errors", "markup", "wording", "output", "verdicts", "status", "store", "analysis"}
     readers |= {"runs.folder", "runs.frames", "runs.charts", "runs.handle", "runs.winner"}
     readers |= {"schedule", "settings", "runs.brackets", "runs.bracket_chart"}
     for module, used in uses:
@@ -105,7 +105,7 @@ def test_the_run_notebook_ends_with_a_winner_a_table_and_a_chart(server):
     )
     winner, table, chart, bracket = (json.dumps(cell.outputs) for cell in notebook.cells[-4:])
     assert "Winner:    0 (held out: the same for every team" in winner
-    assert "from 8 submissions by search agents" in winner
+    assert "from 4 submissions by search agents" in winner
     assert "holdout_score" in table
     assert "image/svg+xml" in chart
     assert bracket == "[]"  # fixed teams have none

@@ -24,7 +24,7 @@ def nothing_is_left(server):
         ({"teams": 10**9}, "100,000 agents at most"),
         ({"team_sise": 3}, "Did you mean 'team_size'"),
         ({"protocol": "fourm"}, "Did you mean 'forum'"),
-        ({"sandbox": "docker"}, "Choose from: bubblewrap, container, none"),
+        ({"sandbox": "docker"}, "Choose from: bubblewrap, container, landlock, none"),
         ({"minutes": -1}, "minutes: Input should be greater than 0"),
         ({"arms": []}, "at least 1 item"),
         ({"arms": {"teams": 2}}, "arms must be a list"),

@@ -244,7 +244,7 @@ def test_cpus_and_memory_are_honoured(shell, kind):
 @pytest.mark.parametrize("need", [{"gpus": 1000}, {"image": "debian"}, {"cpus": 10**6}])
 def test_a_need_that_cannot_be_met_is_refused_by_name(shell, need):
     with pytest.raises(SetupError, match=f"asks for {next(iter(need))}"):
-        shell(**need)
+        shell("landlock", **need)
 
 
 def test_requirements_are_built_once_and_read_only(shell, tmp_path, monkeypatch, capfd):

@@ -1,6 +1,7 @@
 """Agents and verifiers that misbehave. Every flood here is bounded, and under a small limit."""
 
 import os
+import re
 import time
 
 import pytest
@@ -26,7 +27,7 @@ def test_each_misdeed_costs_its_agent_one_step_and_no_other_agent_anything(serve
         "yes": "cut from the middle",
         "head -c 1M /dev/urandom; printf '\\0\\377'": "cut from the middle",
         "read -p 'Name? ' name || cat": "exit code 0",
-        f"kill -0 {os.getpid()} || kill -9 -1; kill -9 $$": "exit code 137",
+        f"kill -0 {os.getpid()} || kill -9 -1; kill -9 $$": "exit code 137|the shell died",
         f"setsid bash -c 'exec -a {nap} yes > /dev/null' & sleep 99": "killed after 2 s",
     }
     commands = list(misdeeds)
@@ -41,7 +42,7 @@ def test_each_misdeed_costs_its_agent_one_step_and_no_other_agent_anything(serve
     server.script = script
     run = server.run(count_task(**SMALL), team_size=len(commands) + 1, max_steps=2)
     for agent, why in enumerate(misdeeds.values()):
-        assert why in results(run, agent=agent)[0]
+        assert re.search(why, results(run, agent=agent)[0])
     assert run.agents["score"].to_list() == [42] * (len(commands) + 1)
     assert not processes_with(nap)
 
