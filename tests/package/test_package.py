@@ -58,7 +58,7 @@ def test_a_chapter_imports_only_from_earlier_ones():
 
     readers = {"errors", "markup", "wording", "output", "verdicts", "status", "store", "analysis"}
     readers |= {"runs.folder", "runs.frames", "runs.charts", "runs.handle", "runs.winner"}
-    readers |= {"schedule", "settings", "runs.brackets", "runs.bracket_chart"}
+    readers |= {"schedule", "settings", "settings_file", "runs.brackets", "runs.bracket_chart"}
     for module, used in uses:
         if module.startswith("analysis.") and used in place:
             assert {used, used.partition(".")[0]} & readers, (module, used)
