@@ -116,6 +116,9 @@ def _become(plan: Plan, to_parent: socket.socket) -> None:
         os._exit(126)
 
 # %% ../../nbs/03_sandboxes/10_supervisor.ipynb #ba6b6425
+_PIDFD_OPEN = 434  # conda's Python is built without it
+
+
 def _serve(plan: Plan, child: int, listener: int, signals: int) -> int:
     """Returns the command's exit code, as a shell would give it."""
     files = FileRules(
@@ -124,7 +127,7 @@ def _serve(plan: Plan, child: int, listener: int, signals: int) -> int:
     sockets, waiting = SocketRules(files, plan.doors), select.poll()
     with suppress(OSError):  # from Linux 6.6, a caller can hand us its core
         fcntl.ioctl(listener, _SET_FLAGS, 1)
-    for each in (listener, signals, launcher := os.pidfd_open(plan.launcher)):
+    for each in (listener, signals, launcher := _syscall(_PIDFD_OPEN, plan.launcher, 0)):
         waiting.register(each, select.POLLIN)
     while True:
         ready = dict(waiting.poll())

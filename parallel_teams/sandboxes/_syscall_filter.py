@@ -52,6 +52,9 @@ def _refused(abi: int) -> Iterator[Rule]:
                 yield name, errno.EPERM, [(flags, os.O_ACCMODE | os.O_TRUNC, mode | os.O_TRUNC)]
 
 # %% ../../nbs/03_sandboxes/08_syscall_filter.ipynb #1ffd791e
+_FAST_OPEN = 0x20000000  # a send with this flag connects too
+
+
 def _sockets(network: bool) -> Iterator[Rule]:
     families = (socket.AF_INET, socket.AF_INET6 if network else socket.AF_UNIX)
     for family in set(range(64)) - set(families):
@@ -66,7 +69,7 @@ def _sockets(network: bool) -> Iterator[Rule]:
         yield from (("socket", errno.EPROTONOSUPPORT, [(2, bit, bit)]) for bit in other_protocols)
         yield from ((name, None, []) for name in ("bind", "listen", "connect"))
         for name, flags in (("sendto", 3), ("sendmsg", 2), ("sendmmsg", 3)):
-            yield name, errno.EPERM, [(flags, socket.MSG_FASTOPEN, socket.MSG_FASTOPEN)]
+            yield name, errno.EPERM, [(flags, _FAST_OPEN, _FAST_OPEN)]
 
 # %% ../../nbs/03_sandboxes/08_syscall_filter.ipynb #a1a81844
 SIGNALS = ("kill", "tkill", "tgkill", "rt_sigqueueinfo", "rt_tgsigqueueinfo")

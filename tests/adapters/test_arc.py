@@ -285,7 +285,8 @@ def test_a_resumed_run_goes_on_mid_level_and_is_reported(walk, server):
     run = pt.resume(run, max_steps=9, progress=False)
     assert head(results(run)[2])["levels_cleared"] == 2
     assert head(results(run, agent=1)[2])["actions_left"] == 1
-    assert run.agents["stop_reason"].to_list() == ["dismissed"] * 2
+    first, second = run.agents["stop_reason"]  # the second may end before the win, or after it
+    assert (first, second in ("dismissed", "best_possible")) == ("best_possible", True)
     assert run.teams.select("status", "score", "holdout_score").row(0) == ("finished", 3, 3)
     teams = by_team(run.path)
     assert teams["baselines"].to_list() == [[2, 3, 4]]

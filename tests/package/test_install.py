@@ -41,25 +41,14 @@ def newest_python(folder):
     return next(filter(None, map(shutil.which, names)), sys.executable)
 
 
-def install(python, folder, target):
-    subprocess.run([python, "-m", "venv", folder / "env"], check=True)
-    subprocess.run([folder / "env/bin/pip", "install", "-q", "--no-compile", target], check=True)
-
-
-def test_from_git_it_runs_groundwater_and_agents_cannot_find_it(server, tmp_path):
-    install(sys.executable, tmp_path, f"git+{ROOT.as_uri()}")
-    look = f"python -c 'import scipy; print(6 * 7)'; find / -name groundwater.py; ls {tmp_path}/env"
-    server.play(call("bash", command=f"({look}) 2>/dev/null"))
-    command = ["env/bin/python", "-c", SCRIPT, server.settings["api_base"]]
-    assert subprocess.check_output(command, text=True).startswith("42\n[exit code 2]")
-
-
 def test_the_wheel_works_for_a_user_who_is_not_root_on_the_newest_python(server, tmp_path):
     subprocess.run(["git", "clone", "-q", ROOT, "clone"], check=True)
     subprocess.run([sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", "./clone"], check=True)
     with tempfile.TemporaryDirectory(dir="/tmp") as name:
         (folder := Path(name)).chmod(0o755)
-        install(newest_python(folder / "python"), folder, *tmp_path.glob("*.whl"))
+        subprocess.run([newest_python(folder / "python"), "-m", "venv", folder / "env"], check=True)
+        install = [folder / "env/bin/pip", "install", "-q", "--no-compile"]
+        subprocess.run([*install, *tmp_path.glob("*.whl")], check=True)
         (home := folder / "home").mkdir()
         home.chmod(0o777)
         variables = {"HOME": str(home), "PATH": f"{folder}/env/bin:{os.environ['PATH']}"}
@@ -77,6 +66,13 @@ def test_the_wheel_works_for_a_user_who_is_not_root_on_the_newest_python(server,
         as_user("papermill", "run.ipynb", "result.ipynb", "-r", "task", "example_task", *shape)
         assert "image/svg+xml" in (home / "result.ipynb").read_text()
 
-        (home / "settings.ini").write_text("[run]\nsandbox = landlock\n")
-        server.play(call("bash", command="python -c 'import scipy; print(6 * 7)'"))
-        assert as_user("python", "-c", SCRIPT, server.settings["api_base"]).startswith("42\n")
+        look = "python -c 'import scipy; print(6 * 7)'; find / -name groundwater.py"
+        look += f"; ls {folder}/env"
+        server.play(call("bash", command=f"({look}) 2>/dev/null"))
+        for sandbox in ("landlock", "auto"):
+            (home / "settings.ini").write_text(f"[run]\nsandbox = {sandbox}\n")
+            said = as_user("python", "-c", SCRIPT, server.settings["api_base"])
+            assert said.startswith("42\n[exit code 2]")
+            if sandbox == "landlock":  # the next run is of a copy that comes from git
+                from_git = ["--no-deps", "--force-reinstall", f"git+{ROOT.as_uri()}"]
+                subprocess.run([*install, *from_git], check=True)
