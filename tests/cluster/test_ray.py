@@ -253,7 +253,8 @@ def test_a_team_too_large_for_any_node_is_refused(cluster):
 def test_a_node_with_no_sandbox_is_refused(cluster):
     cluster.add("bare", before="mount --bind /dev/null $(command -v bwrap)")
     assert re.match(
-        r"On bare \(\w+\): The sandbox needs Linux and bubblewrap", refusal(hill_task())
+        r"On bare \(\w+\): The sandbox needs Linux and bubblewrap",
+        refusal(hill_task(), sandbox="bubblewrap"),
     )
 
 
