@@ -171,6 +171,9 @@ def progress_chart(teams: pl.DataFrame, points: int = MAX_ROWS) -> Figure:
     line = line.join(kinds, "team", maintain_order="left")
     order = kinds.sort(teams["team_size"])["kind"].unique(maintain_order=True).to_list()
     better = BETTER[teams["direction"][0]]
+    score = alt.Y("score:Q", title=f"Best score ({better} is better)").scale(zero=False)
+    if line["score"].n_unique() == 1:  # Vega would round an axis's only label to a whole number
+        score = score.axis(format=".6~g")
     lines = (
         alt.Chart(line.with_columns(time=pl.col("seconds") / length))
         .mark_line(
@@ -178,7 +181,7 @@ def progress_chart(teams: pl.DataFrame, points: int = MAX_ROWS) -> Figure:
         )
         .encode(
             x=alt.X("time:Q", title=f"Time on the team's clock ({unit})"),
-            y=alt.Y("score:Q", title=f"Best score ({better} is better)").scale(zero=False),
+            y=score,
             color=alt.Color(field, title=legend, sort=None if by_team else order),
             detail="team:N",
         )
