@@ -7,7 +7,6 @@ __all__ = ['CALL_SECONDS', 'MAX_OUT_OF_TURN', 'RunOurs', 'MAX_STARTS', 'MAX_ASID
            'Session', 'StockAgent']
 
 # %% ../../nbs/07_other_harnesses/11_acp_agent.ipynb #1f90aada
-import asyncio
 import logging
 import re
 import secrets
@@ -114,10 +113,7 @@ class Session:
     ) -> None:
         wanted = self._answer and self._answer.tool and _our_name(self._answer.tool)
         for _ in range(MAX_OUT_OF_TURN):
-            try:
-                event = await asyncio.wait_for(self.process.queue.next(), seconds)
-            except TimeoutError:
-                raise CliFailed(f"did nothing for {seconds:g} s") from None
+            event = await self.process.queue.next(seconds)
             if isinstance(event, ModelRequest) and await self._carries_on(event):
                 return
             if isinstance(event, ToolRequest) and run_ours and event.name == wanted:

@@ -78,9 +78,8 @@ _FAILURES = acp.RequestError, OSError, ValueError
 
 
 def _cause(error: Exception) -> str:
-    return f"{str(error) or type(error).__name__} {getattr(error, 'data', None) or ''}"[
-        :500
-    ].strip()
+    what, details = str(error) or type(error).__name__, getattr(error, "data", None) or ""
+    return f"{what} {details}"[:500].strip()
 
 
 class _Client:

@@ -82,15 +82,15 @@ class RequestQueue:
     def turn_ended(self, error: str = "") -> None:
         self._events.put_nowait(TurnEnded(error))
 
-    async def next(self) -> PendingRequest | Exit | TurnEnded:
-        return await self._events.get()
+    async def next(self, seconds: float) -> PendingRequest | Exit | TurnEnded:
+        try:
+            return await asyncio.wait_for(self._events.get(), seconds)
+        except TimeoutError:
+            raise CliFailed(f"did nothing for {seconds:g} s") from None
 
     async def expect(self, kind: type[Event]) -> Event:
         """For the agent: the next event, which must be of this kind."""
-        try:
-            event = await asyncio.wait_for(self.next(), SILENCE_SECONDS)
-        except TimeoutError:
-            raise CliFailed(f"did nothing for {SILENCE_SECONDS} s") from None
+        event = await self.next(SILENCE_SECONDS)
         if isinstance(event, kind):
             return event
         if isinstance(event, Exit):

@@ -73,9 +73,7 @@ def _sockets(network: bool) -> Iterator[Rule]:
 
 # %% ../../nbs/03_sandboxes/08_syscall_filter.ipynb #a1a81844
 SIGNALS = ("kill", "tkill", "tgkill", "rt_sigqueueinfo", "rt_tgsigqueueinfo")
-_BY_PROCESS = (
-    "prlimit64 setpriority sched_setaffinity sched_setattr sched_setparam sched_setscheduler"
-)
+_BY_PROCESS = "prlimit64 sched_setaffinity sched_setattr sched_setparam sched_setscheduler"
 _BY_PATH = "chmod fchmod fchmodat utimensat link linkat unlink unlinkat"
 _BY_PATH += " stat lstat access faccessat faccessat2"
 _EMPTY_PATH = 0x1000
@@ -83,7 +81,7 @@ _EMPTY_PATH = 0x1000
 
 def _referred(abi: int) -> Iterator[Rule]:
     names = [*_BY_PROCESS.split(), *_BY_PATH.split(), *SIGNALS * (abi < 6)]
-    yield from ((name, None, []) for name in names if name != "setpriority")
+    yield from ((name, None, []) for name in names)
     yield "setpriority", None, [(0, _INT, os.PRIO_PROCESS)]
     for name, flags in (("open", 1), ("openat", 2)):
         modes = [(os.O_TRUNC, 0), (os.O_ACCMODE | os.O_TRUNC, os.O_RDWR | os.O_TRUNC)]
