@@ -118,11 +118,12 @@ async def _summary(
 
 # %% ../../nbs/06_agent_loop/10_context.ipynb #5024bdee
 def _forum_position(agent: Agent) -> str:
-    if not (titles := agent.team.forum.titles(agent.number)) or "list_posts" not in agent.tools:
+    if not (forum := agent.team.forum).count or "list_posts" not in agent.tools:
         return ""
-    unread = [str(title.id) for title in titles if title.unread]
-    listed = ", ".join(["..."] * (len(unread) > 20) + unread[-20:]) or "none"
-    return agent.team.prompts.say("forum_position", count=agent.team.forum.count, unread=listed)
+    count, unread = forum.unread(agent.number)
+    newest = [str(title.id) for title in itertools.islice(unread, 20)]
+    listed = ", ".join(["..."] * (count > 20) + newest[::-1]) or "none"
+    return agent.team.prompts.say("forum_position", count=forum.count, unread=listed)
 
 
 async def compact(agent: Agent, model: Model, history: History, window: int) -> Usage:

@@ -30,7 +30,6 @@ from ..team.agent import Agent, Message, Usage
 from ..team.file_tools import Image
 from ..team.prompts import Prompts, catalogue, check_replacements
 from ..team.toolbox import BUILT_IN, toolbox
-from ..verdicts import SIGN
 
 # %% ../../nbs/06_agent_loop/11_conversation.ipynb #352ab7af
 MAX_FAILURES = 10
@@ -150,14 +149,8 @@ def _circumstances(agent: Agent) -> Iterator[str]:
         yield say("cuts", shares=", ".join(f"{cut:.0%}" for cut in spec.cuts if cut >= spec.until))
     if (move := spec.move_of(agent.number)) and (best := team.store.submission(move.submission)):
         yield say("handover", agent=best.agent, score=f"{best.score:.6g}")
-        if "read_post" in agent.tools and (titles := team.forum.titles(agent.number)):
-            sign = SIGN[team.task.direction]
-            titles.sort(
-                key=lambda t: (t.author_score is not None, sign * (t.author_score or 0), t.id)
-            )
-            best_first = (
-                f"{t.id}, {json.dumps(t.title, ensure_ascii=False)}" for t in titles[:-4:-1]
-            )
+        if "read_post" in agent.tools and (titles := team.forum.best(agent.number)[:3]):
+            best_first = (f"{t.id}, {json.dumps(t.title, ensure_ascii=False)}" for t in titles)
             yield say("handover.forum", count=team.forum.count, titles="; ".join(best_first))
     elif agent.head_start:
         yield say("warm")

@@ -9,6 +9,7 @@ __all__ = ['DEAD_END', 'ForumPolicy', 'VerifiedPolicy', 'WorkerPolicy', 'Orchest
 # %% ../../nbs/07_other_harnesses/02_search.ipynb #4105fe3c
 import asyncio
 import json
+import re
 from collections.abc import AsyncIterator, Collection, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
@@ -32,16 +33,18 @@ class ForumPolicy(SearchAgent):
         if name == "list_posts":
             self.choice, best = 0, self.score
             for title in lines_of(result):
-                self.last_seen = title["id"]
+                self.last_seen = max(self.last_seen, title["id"])
                 better = beats(title["author_score"], best, self.task.direction)
                 if better and title.get("kind") != "failure":
                     self.choice, best = title["id"], title["author_score"]
+            if newest := re.search(r"up to post (\d+)\.\Z", result):
+                self.last_seen = int(newest[1])
         elif name == "read_post":
             self.take(result.partition("\n")[2], next(lines_of(result))["author_score"])
 
     async def look(self) -> None:
         if self.curious:
-            await self.call("list_posts", after=self.last_seen)
+            await self.call("list_posts", after=self.last_seen, best=True)
             if self.choice:
                 await self.follow(self.choice)
 

@@ -7,6 +7,7 @@ __all__ = ['PROMPT', 'Difference', 'SHARED', 'PROTOCOL', 'claim_slot', 'list_slo
            'read', 'read_post', 'confirm', 'adopt']
 
 # %% ../../nbs/05_forum/09_verified.ipynb #1b8dbc2f
+import bisect
 import unicodedata
 from contextlib import suppress
 from typing import Annotated, Any
@@ -15,7 +16,8 @@ from pydantic import Field, StringConstraints
 
 from ..files import FileRefused, Files, freeze, remove_files, write_files
 from ..protocol import Protocol, as_line
-from .forum import find_post, list_titles
+from .forum import After, find_post, list_titles
+from ..store.database import StoredFiles
 from ..store.rows import SubmissionRow
 from ..task import ATTACHMENTS
 from ..team.agent import Agent
@@ -83,18 +85,17 @@ def report_failure(agent: Agent, title: Headline, body: Body) -> str:
     return as_line(id=id)
 
 
-def list_posts(agent: Agent, after: Annotated[int, Field(ge=0)] = 0) -> str:
-    """List the titles, with each author's verified score. `after` skips earlier ids."""
-    failures = {entry["post"] for entry in agent.notes("failure")}
-    return list_titles(
-        agent, after, lambda id: {"kind": "failure" if id in failures else "finding"}
-    )
+def list_posts(agent: Agent, after: After = None, best: bool = False) -> str:
+    """List the newest titles, with each author's verified score. `after` lists those after that
+    id. `best` lists the best findings."""
+    return list_titles(agent, after, best, {entry["post"] for entry in agent.notes("failure")})
 
 
 def _evidence(agent: Agent, id: int) -> SubmissionRow | None:
-    for finding in agent.notes("finding"):
-        if finding["post"] == id:
-            return agent.team.store.submission(finding["submission"])
+    findings = agent.notes("finding")
+    place = bisect.bisect_left(findings, id, key=lambda entry: entry["post"])
+    if place < len(findings) and findings[place]["post"] == id:
+        return agent.team.store.submission(findings[place]["submission"])
     return None
 
 
@@ -132,7 +133,7 @@ async def confirm(agent: Agent, id: int, difference: str, copy: bool) -> str:
         raise Invalid(f"Post {id} is not a finding. list_posts shows those that are.")
     if evidence.agent == agent.number:
         raise Invalid(f"Post {id} is your own finding.")
-    files, direction = team.store.files(evidence.files), team.task.direction
+    files, direction = StoredFiles(team.store, evidence.files), team.task.direction
     earlier = [entry for entry in agent.notes("adoption") if entry["agent"] == agent.number]
     known = [
         entry["score"] for entry in earlier if entry["post"] == id and entry["score"] is not None
@@ -153,7 +154,7 @@ async def confirm(agent: Agent, id: int, difference: str, copy: bool) -> str:
     elif not result["adopted"]:
         result["why"] = f"You have adopted post {better[-1]}, which scored better."
     elif copy:
-        result |= _copy_in(agent, id, files)
+        result |= _copy_in(agent, id, dict(files))
     outcome = {key: result[key] for key in ("adopted", "score")}
     agent.note("adoption", post=id, difference=difference, wait_seconds=waited, **outcome)
     description = f"\n{team.forum.get(id).body}" if result["adopted"] else ""

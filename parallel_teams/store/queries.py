@@ -31,10 +31,9 @@ def posts(store: Store, after: int = 0, limit: int = -1) -> list[PostRow]:
     return store.select(PostRow, "WHERE id > ? ORDER BY id LIMIT ?", after, limit)
 
 
-def post_titles(store: Store, after: int) -> list[tuple[int, int, float | None, str]]:
-    """Each later post's id, agent, author's score and title. The bodies are not read."""
-    query = "SELECT id, agent, author_score, title FROM posts WHERE id > ? ORDER BY id"
-    return store.rows(query, [after])
+def post_titles(store: Store) -> list[tuple[Any, ...]]:
+    """Each post's id, agent, author's score and title. The bodies are not read."""
+    return store.rows("SELECT id, agent, author_score, title FROM posts ORDER BY id")
 
 
 def posts_seen(store: Store) -> list[tuple[int, int]]:

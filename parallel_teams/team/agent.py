@@ -201,6 +201,9 @@ class Agent(Member):
         left |= {"share": team.spec.share - self.cost} if team.spec.share else {}
         news = "; ".join(self._news()) if team.notices else ""
         lines = [team.prompts.say("notice", news=news)] * bool(news) + self.announcements()
+        by_submitting = team.task.feedback == "live" and "submit" in self.tools
+        if left.get("max_steps") == 1 and by_submitting:
+            lines.append(team.prompts.say("last_step"))
         return "".join(f"\n\n{line}" for line in lines) + team.prompts.remaining(left)
 
     def announcements(self) -> list[str]:
@@ -225,12 +228,12 @@ class Agent(Member):
     def _news(self) -> Iterator[str]:
         forum, board, say = self.team.forum, self.team.scoreboard, self.team.prompts.say
         (seen, leader), self._told = self._told, (forum.count, board.leader)
-        new = [each for each in forum.titles(self.number, seen) if each.unread]
-        if len(new) == 1:
-            title = json.dumps(new[0].title, ensure_ascii=False)
-            yield say("notice.post", agent=new[0].agent, id=new[0].id, title=title)
-        elif new:
-            yield say("notice.posts", count=len(new), id=new[-1].id)
+        count, unread = forum.unread(self.number, seen)
+        if count == 1:
+            title = json.dumps((new := next(unread)).title, ensure_ascii=False)
+            yield say("notice.post", agent=new.agent, id=new.id, title=title)
+        elif count:
+            yield say("notice.posts", count=count, id=next(unread).id)
         if board.leader not in (leader, self.number):
             yield say(
                 "notice.lead", agent=board.leader, score=f"{board.best_score(board.leader):.6g}"
@@ -306,7 +309,9 @@ class Agent(Member):
             files = {**self.team.task.collect(self.workspace), **(instead or {})}
         except FileRefused as why:
             return self.team.scoreboard.refuse(self.number, self.step, str(why))
-        return await self.team.scoreboard.submit(self.number, self.step, files)
+        verdict = self.team.scoreboard.submit(self.number, self.step, files)
+        del files  # they are in the store now, and the wait can be long
+        return await verdict
 
 # %% ../../nbs/05_forum/04_agent.ipynb #c9e4ad5c
 @dataclass(frozen=True)

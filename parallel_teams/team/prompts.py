@@ -72,6 +72,7 @@ TEXTS = {
     "go_on": "Go on: improve your result, and submit it.",
     "play": "Use the task's tools to make progress.",
     "cut_off": "Your reply was cut off at its length limit. Send a shorter one.",
+    "last_step": "[This is your last step. Files that you have not submitted do not count.]",
     "remaining": "[Remaining: {amounts}]",
     "interrupted": "The run was interrupted during this call. It may have had some effect, and "
     "was not run again.\nOn record from this step: {records}.",

@@ -122,7 +122,8 @@ def _restore(
         *(ExitRow(agent, clock(), "") for agent in queries.ever_stopped(store)),
     )
     protocol = ALONE if spec.alone else protocol  # a solo agent hears nothing of teams
-    forum = Forum(store, clock, options.index_titles if spec.size >= options.index_from else None)
+    newest = options.index_titles if spec.size >= options.index_from else None
+    forum = Forum(store, clock, newest, task.direction)
     starter, pairs = context.starter, (options.remeasure + 1) // 2
     goals = Goals(starter, best_possible(task, starter), options.target, pairs)
     shared = store, forum, Scoreboard(store, clock, context.verifier, goals), Journal(store, clock)

@@ -11,7 +11,7 @@ import itertools
 import json
 import time
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass
 from functools import partial
@@ -21,7 +21,7 @@ from ..clock import TeamClock
 from ..files import Files
 from ..status import StopReason
 from ..store import queries
-from ..store.database import SUBMITTED, Store
+from ..store.database import SUBMITTED, Store, StoredFiles
 from ..store.rows import EventRow, HoldoutRow, RemeasuredRow, SubmissionRow, pack_files
 from ..verdicts import Starter, Verdict, beats
 from ..verifier.pool import VerifierPool
@@ -67,11 +67,15 @@ class Scoreboard:
     def best_score(self, agent: int | None) -> float | None:
         return None if agent is None else self._best.get(agent)
 
-    async def submit(self, agent: int, step: int, files: Files) -> Verdict:
+    def submit(self, agent: int, step: int, files: Files) -> Awaitable[Verdict]:
+        """Put the files on record at once. Nothing keeps them in memory during the wait."""
         id, seconds, (index, blobs) = next(self._ids), self._clock(), pack_files(files)
         owed = EventRow(seconds, time.time(), SUBMITTED, json.dumps([id, agent, step, index]))
         self._store.append(*[owed] * self._live, *blobs)
-        verdict = await asyncio.shield(job := self._start((id, agent, step, seconds), index, files))
+        return self._verdict_of(self._start((id, agent, step, seconds), index))
+
+    async def _verdict_of(self, job: asyncio.Task[Verdict]) -> Verdict:
+        verdict = await asyncio.shield(job)
         self._pending.discard(job)
         return verdict
 
@@ -79,7 +83,7 @@ class Scoreboard:
         """Start on the submissions from before a resume that have no verdict."""
         while self._owed:
             seconds, (id, agent, step, index) = self._owed.pop(0)
-            self._start((id, agent, step, seconds), index, self._store.files(index))
+            self._start((id, agent, step, seconds), index)
 
     async def confirm(self, files: Files) -> tuple[Verdict, float]:
         """A verdict that is not a submission, and the seconds spent waiting for it."""
@@ -91,7 +95,9 @@ class Scoreboard:
         self._record((next(self._ids), agent, step, self._clock()), "{}", verdict, 0.0)
         return verdict
 
-    def _start(self, stamp: Stamp, index: str, files: Files) -> asyncio.Task[Verdict]:
+    def _start(self, stamp: Stamp, index: str) -> asyncio.Task[Verdict]:
+        files = StoredFiles(self._store, index)
+
         async def score() -> Verdict:
             async with self._drawing[index] if self._timed else nullcontext():
                 known = self._earlier_verdict(index, files) if self._timed else None
@@ -156,7 +162,7 @@ class Scoreboard:
         """After a resume, see whether the team's best has met a goal already."""
         if best := self._store.best(self._direction):
             await self._check_goals(
-                best.score, json.loads(best.metrics), partial(self._store.files, best.files)
+                best.score, json.loads(best.metrics), partial(StoredFiles, self._store, best.files)
             )
 
     async def remeasure(self) -> None:
@@ -165,7 +171,9 @@ class Scoreboard:
         if not (self._timed and self.goals.pairs) or store.remeasured():
             return
         if rows := queries.finalists(store, self._direction, FINALISTS):
-            finalists = [Finalist(row.score or 0, partial(store.files, row.files)) for row in rows]
+            finalists = [
+                Finalist(row.score or 0, partial(StoredFiles, store, row.files)) for row in rows
+            ]
             base = starter.to_measure if starter else None
             found = await remeasure(
                 finalists, base, self._verifier.draw, self._direction, self.goals.pairs
@@ -194,6 +202,7 @@ class Scoreboard:
             return
         best = self._store.best(self._direction)
         if best and not queries.holdout(self._store, best.id):
-            verdict, _ = await self._verifier.score(self._store.files(best.files), holdout=True)
+            files = StoredFiles(self._store, best.files)
+            verdict, _ = await self._verifier.score(files, holdout=True)
             details = verdict.feedback, json.dumps(verdict.metrics)
             self._store.append(HoldoutRow(best.id, verdict.status, verdict.score, *details))

@@ -22,7 +22,7 @@ from ..files import File, FileRefused, freeze, write_files
 from ..protocol import Protocol, Tool, as_line, tool
 from ..task import ATTACHMENTS, Task
 from .agent import Agent
-from .file_tools import edit, view
+from .file_tools import edit, syntax_error, view
 from .prompts import Prompts
 from ..verdicts import Verdict
 
@@ -120,7 +120,8 @@ async def submit(agent: Agent, answer: Annotated[str, _AsText] | None = None) ->
         note["note"] = "`answer` was ignored, and your files were submitted as they are."
     elif answer and not _save_answer(agent, name, answer.encode()):
         if PurePosixPath(name).suffix in (".py", *_MARKS):
-            note["note"] = f"`answer` is no valid program, so {name} was submitted as it is."
+            why = syntax_error(name, answer.encode())
+            note["note"] = f"`answer` is no valid program, so {name} was submitted as it is.{why}"
         else:
             note["note"] = f"{name} was not replaced. Edit it if you wish, and give no `answer`."
             instead[name] = File(answer.encode())

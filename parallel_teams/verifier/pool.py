@@ -126,9 +126,9 @@ class VerifierPool:
     async def score(
         self, files: Files, *, holdout: bool = False, timeout: float | None = None
     ) -> tuple[Verdict, float]:
-        """The verdict, and the seconds spent waiting for a worker."""
+        """The verdict, and the seconds spent waiting for a worker. `files` are read after that."""
         async with self.resources.slot("verifier") as waited:
-            job, tries = pickle.dumps((files, holdout)), itertools.count()
+            job, tries = pickle.dumps((dict(files), holdout)), itertools.count()
             worker = self._idle.pop() if self._idle else await self._new_worker()
             while True:
                 try:
