@@ -234,7 +234,9 @@ class Agent(Member):
             yield say("notice.post", agent=new.agent, id=new.id, title=title)
         elif count:
             yield say("notice.posts", count=count, id=next(unread).id)
-        if board.leader not in (leader, self.number):
+        if board.leader == self.number != leader:
+            yield from (say("notice.share", tool=t) for t in ("post", "publish") if t in self.tools)
+        elif board.leader not in (leader, self.number):
             yield say(
                 "notice.lead", agent=board.leader, score=f"{board.best_score(board.leader):.6g}"
             )

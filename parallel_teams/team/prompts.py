@@ -59,6 +59,7 @@ TEXTS = {
     "notice.post": "agent {agent} posted {id}, {title}",
     "notice.posts": "{count} new posts, up to {id}",
     "notice.lead": "agent {agent} leads with {score}",
+    "notice.share": "you lead. Call {tool} now, to tell your teammates how",
     "image": "This is {path}.",
     "json_calls": 'Reply with one JSON object and nothing else: {"tool": NAME, "args": {...}}. '
     "The tools are:\n{tools}",

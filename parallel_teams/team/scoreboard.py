@@ -43,7 +43,10 @@ Stamp = tuple[int, int, int, float]  # a submission's id, agent, step and second
 
 
 class Scoreboard:
-    """`solved` says that the team has the best possible score."""
+    """`solved` says that the team has the best possible score.
+
+    `repeated` says whether an agent's latest submission had the same files as its one before.
+    """
 
     def __init__(
         self, store: Store, clock: TeamClock, verifier: VerifierPool, goals: Goals = NO_GOALS
@@ -63,6 +66,8 @@ class Scoreboard:
         first = store.best(self._direction) if self._live else None
         self.leader = first.agent if first else None
         self._pending = set[asyncio.Task[Verdict]]()
+        self._latest: dict[int, str] = {}
+        self.repeated: dict[int, bool] = {}
 
     def best_score(self, agent: int | None) -> float | None:
         return None if agent is None else self._best.get(agent)
@@ -72,6 +77,7 @@ class Scoreboard:
         id, seconds, (index, blobs) = next(self._ids), self._clock(), pack_files(files)
         owed = EventRow(seconds, time.time(), SUBMITTED, json.dumps([id, agent, step, index]))
         self._store.append(*[owed] * self._live, *blobs)
+        self.repeated[agent], self._latest[agent] = self._latest.get(agent) == index, index
         return self._verdict_of(self._start((id, agent, step, seconds), index))
 
     async def _verdict_of(self, job: asyncio.Task[Verdict]) -> Verdict:

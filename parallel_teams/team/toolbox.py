@@ -132,6 +132,8 @@ async def submit(agent: Agent, answer: Annotated[str, _AsText] | None = None) ->
         feedback = "Your files will be scored as they are at the end."
         return as_line(status="accepted", feedback=feedback, **note)
     verdict = await agent.submit(instead)
+    if agent.team.scoreboard.repeated.get(agent.number):
+        note.setdefault("note", "You sent the same files as last time. Try something different.")
     scores = {"score": verdict.score, "best": agent.best_score}
     return as_line(status=verdict.status, **scores, feedback=feedback_of(verdict), **note)
 
