@@ -14,6 +14,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import NamedTuple
 
+from ._helpers import run_shell
 from .command import last_report
 from ..verdicts import Verdict
 from ..verifier.submission import Result, Submission
@@ -61,8 +62,7 @@ class _Failed(Exception):
 
 
 def _run(submission: Submission, command: str) -> tuple[Result, str]:
-    holdout = f"HOLDOUT={submission.holdout:d}"
-    result = submission.run(["env", holdout, "bash", "-o", "pipefail", "-c", _KEEP_GOING + command])
+    result = run_shell(submission, _KEEP_GOING + command)
     return result, _COLOUR.sub("", f"{result.stdout}\n{result.stderr}").strip()
 
 

@@ -7,13 +7,12 @@ __all__ = ['last_report', 'Command', 'recognises', 'load']
 
 # %% ../../nbs/08_adapters/03_command.ipynb #b092337c
 import json
-import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from ._helpers import grader_failed, private_files
+from ._helpers import grader_failed, has_setting, private_files, run_shell
 from .folder import from_toml
 from ..errors import SetupError
 from ..task import Task
@@ -40,8 +39,7 @@ class Command:
 
     def __call__(self, submission: Submission) -> Verdict:
         submission.place(self.files)
-        holdout = f"HOLDOUT={submission.holdout:d}"
-        result = submission.run(["env", holdout, "bash", "-o", "pipefail", "-c", self.command])
+        result = run_shell(submission, self.command)
         if result.returncode:
             return grader_failed(f"The grader failed, with exit code {result.returncode}.", result)
         report = last_report(result.stdout)
@@ -54,12 +52,7 @@ class Command:
 
 # %% ../../nbs/08_adapters/03_command.ipynb #11a9f3b4
 def recognises(path: Path) -> bool:
-    if not (toml := path / "task.toml").is_file() or (path / "verify.py").exists():
-        return False
-    try:
-        return "command" in read_toml(toml)
-    except SetupError:  # if it is ours, `load` says what is wrong with it
-        return bool(re.search(rb"\bcommand\s*=", toml.read_bytes().replace(b"\0", b"")))
+    return not (path / "verify.py").exists() and has_setting(path, "command")
 
 
 def load(path: Path) -> Task:

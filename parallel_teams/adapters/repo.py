@@ -11,7 +11,6 @@ import re
 import shutil
 import warnings
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import suppress
 from fnmatch import fnmatchcase
 from functools import cache
 from itertools import pairwise
@@ -21,6 +20,7 @@ from typing import Annotated, Any
 from pathspec import GitIgnoreSpec
 from pydantic import Field, InstanceOf
 
+from ._helpers import has_setting
 from parallel_teams.adapters._repo_checkout import (
     SUBMODULE,
     Checkout,
@@ -300,11 +300,7 @@ def from_repo(path: Path, given: Mapping[str, Any]) -> Task:
 
 # %% ../../nbs/08_adapters/26_repo.ipynb #09b28e9d
 def recognises(path: Path) -> bool:
-    if not (toml := path / "task.toml").is_file():
-        return False
-    with suppress(SetupError):  # if it is ours, `load` says what is wrong with it
-        return "repo" in read_toml(toml)
-    return bool(re.search(rb"\brepo\s*=", toml.read_bytes().replace(b"\0", b"")))
+    return has_setting(path, "repo")
 
 
 def load(path: Path) -> Task:
