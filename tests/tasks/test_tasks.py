@@ -5,6 +5,7 @@ Its files are laid over the task's workspace. If it has a make.py, that is run t
 task's public data beside it.
 """
 
+import json
 import os
 import re
 import shutil
@@ -38,6 +39,16 @@ def workspace(task, solution=None):
         one_thread = os.environ | {"OPENBLAS_NUM_THREADS": "1"}
         subprocess.run([sys.executable, "make.py"], cwd=folder, env=one_thread, check=True)
     return folder
+
+
+def ladder_in_chapter(name):
+    """The live scores in the table of the task's notebook, as they are written."""
+    (chapter,) = ROOT.glob(f"nbs/13_tasks/??_{name}.ipynb")
+    text = "".join(
+        line for cell in json.loads(chapter.read_text())["cells"] for line in cell["source"]
+    )
+    table = re.search(r"## Ladder\n.*?\n(\|.*?)\n(?!\|)", text, re.DOTALL)[1].splitlines()[2:]
+    return [line.split("|")[2].strip() for line in table]
 
 
 @pytest.mark.parametrize("name", EVERY)
@@ -75,10 +86,14 @@ def test_the_ladder_rises_and_is_as_documented(name):
     assert held_out is not None
     assert held_out != scores[-1] or name == "mnist"  # whose score is a size
 
-    page = (ROOT / f"docs/suite/{name}.md").read_text()
-    table = re.search(r"## Ladder\n.*?\n(\|.*?)\n(?!\|)", page, re.DOTALL)[1].splitlines()[2:]
-    documented = [float(line.split("|")[2].replace(",", "")) for line in table]
+    documented = [float(score.replace(",", "")) for score in ladder_in_chapter(name)]
     assert scores == pytest.approx(documented, rel=0.1 if task.timed else 0.02, abs=0.005)
+
+
+@pytest.mark.parametrize("name", SUITE)
+def test_the_manual_gives_the_ends_of_the_ladder(name):
+    starter, *_, top = ladder_in_chapter(name)
+    assert f"| `{name}` | {starter} | {top} |" in (ROOT / "docs/suite.md").read_text()
 
 
 @pytest.mark.parametrize("name", SUITE)
