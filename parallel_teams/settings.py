@@ -51,6 +51,8 @@ def with_variables(value: Any) -> Any:
     """`value` with each `${NAME}` in its strings filled in."""
     if isinstance(value, Mapping):
         return {key: with_variables(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [with_variables(item) for item in value]
     if not isinstance(value, str):
         return value
     if unset := [name for name in _VARIABLE.findall(value) if name not in os.environ]:
@@ -62,12 +64,16 @@ def is_secret(name: object) -> bool:
     return bool(_SECRET.search(str(name)))
 
 
-def check_no_secret(extra: Mapping[str, Any]) -> None:
-    for name, value in extra.items():
-        if isinstance(value, Mapping):
-            check_no_secret(value)
-        elif isinstance(value, str) and is_secret(name) and not _VARIABLE.search(value):
-            raise ValueError(f"extra: put the value of {name} in a variable, and write ${{NAME}}")
+def check_no_secret(value: Any, name: object = "") -> None:
+    """Refuse a key that is written out, at any depth of a profile's `extra`."""
+    if isinstance(value, Mapping):
+        for key, item in value.items():
+            check_no_secret(item, key)
+    elif isinstance(value, list):
+        for item in value:
+            check_no_secret(item)
+    elif isinstance(value, str) and is_secret(name) and not _VARIABLE.search(value):
+        raise SetupError(f"extra: put the value of {name} in a variable, and write ${{NAME}}.")
 
 
 def secrets_in_use(key_variable: str | None = None, extra: object = None) -> dict[str, str]:
@@ -147,7 +153,6 @@ class Profile(Checked):
             )
         if taken := sorted(_NOT_EXTRA & self.extra.keys()):
             raise ValueError(f"extra cannot set {taken[0]}; the profile's own keys decide it")
-        check_no_secret(self.extra)
         return self
 
 # %% ../nbs/01_core/14_settings.ipynb #29f505b0

@@ -19,7 +19,15 @@ from . import plugins
 from .errors import Checked, SetupError, unknown
 from .protocol import Protocol
 from .schedule import STARTING_SIZE
-from .settings import RUN_MODEL, Arm, Limits, Options, Profile, Settings
+from parallel_teams.settings import (
+    RUN_MODEL,
+    Arm,
+    Limits,
+    Options,
+    Profile,
+    Settings,
+    check_no_secret,
+)
 from .task_files import read_text
 
 # %% ../nbs/01_core/15_settings_file.ipynb #ab168b4a
@@ -110,7 +118,9 @@ def _profile(given: Values, defaults: Values, profiles: dict[str, Values], path:
             values |= {"price": None, "price_per_hour": None}
         values |= layer
     values["model"] = profiles.get(name, {}).get("model", name)
-    return Profile.parse(values, f"Model {name!r}")
+    profile = Profile.parse(values, f"Model {name!r}")
+    check_no_secret(profile.extra)
+    return profile
 
 # %% ../nbs/01_core/15_settings_file.ipynb #fb0eb511
 class _Models:

@@ -46,7 +46,9 @@ def load_task(task: TaskLike, **options: Any) -> Task:
     Some take `options`, which can also follow the name: "gravity:seed=2,size=small".
     Every task takes `best_possible`.
     """
-    if isinstance(task, Task) and not options:
+    if isinstance(task, Task):
+        if options:
+            raise SetupError(f"A pt.Task takes no options. Give {min(options)} when you make it.")
         return task
     if not isinstance(task, str | os.PathLike):
         raise SetupError(f"A task is a name, a folder or a pt.Task, and this is {task!r:.60}.")

@@ -8,7 +8,7 @@ import pytest
 from helpers import ROOT
 
 import parallel_teams as pt
-from parallel_teams.settings import Arm, Limits
+from parallel_teams.settings import Arm, Limits, with_variables
 from parallel_teams.settings_file import resolve
 from parallel_teams.verifier.fingerprint import fingerprint
 
@@ -86,6 +86,17 @@ def test_defaults_that_no_longer_apply_are_dropped():
     own = "[run]\nmodel = openai/mine\napi_base = http://localhost:1"
     assert settings(own).profile.api_base == "http://localhost:1"
     assert settings(own, model="gpt-4o").profile.api_base is None
+
+
+def test_a_key_inside_a_list_is_named_and_never_written_out(monkeypatch):
+    def extra(key):
+        return {"fallbacks": [{"model": "b/y", "api_key": key}]}
+
+    with pytest.raises(ValueError, match="put the value of api_key in a variable"):
+        resolve({"model": "a/x", "extra": extra("made-up-12345")})
+    monkeypatch.setenv("SPARE", "made-up-12345")
+    named = resolve({"model": "a/x", "extra": extra("${SPARE}")})
+    assert with_variables(named.profile.extra) == extra("made-up-12345")
 
 
 def test_the_shipped_settings_are_valid():
