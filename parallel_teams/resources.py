@@ -63,7 +63,7 @@ def model_service(profile: str) -> str:
     """Each model has a queue of its own."""
     return f"model {profile}".strip()
 
-
+# %% ../nbs/01_core/17_resources.ipynb #9305df57
 class Resources:
     """Grants what the teams of a run have in common, and tells them when the run must stop.
 
@@ -83,9 +83,8 @@ class Resources:
         hints: Callable[[], Sequence[Hint]] = tuple,
     ) -> None:
         self.verifiers, self._ledger, self.hints = verifiers, ledger, hints
-        slots = {model_service(name): n for name, n in model_calls.items()} | {
-            "verifier": verifiers
-        }
+        slots = {model_service(name): n for name, n in model_calls.items()}
+        slots["verifier"] = verifiers
         self._slots = {service: asyncio.Semaphore(count) for service, count in slots.items()}
         self._seats = WeightedSemaphore(live_agents or math.inf)
         left: dict[int | None, float] = {None: (max_cost or math.inf) - spent}

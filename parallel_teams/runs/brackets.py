@@ -65,9 +65,8 @@ _WORST_FIRST = (Status.FAILED, Status.RUNNING, Status.STOPPED, Status.QUEUED, St
 
 def _as_one(teams: pl.DataFrame) -> dict[str, Any]:
     highest = teams["direction"][0] == "max"
-    row = teams.sort("score", descending=highest, nulls_last=True, maintain_order=True).to_dicts()[
-        0
-    ]
+    ranked = teams.sort("score", descending=highest, nulls_last=True, maintain_order=True)
+    row = ranked.row(0, named=True)
     status = next((each for each in _WORST_FIRST if each in teams["status"]), Status.STOPPED)
     begun = status == Status.QUEUED and teams["status"].n_unique() > 1
     row |= {"status": Status.RUNNING if begun else status, "history": None}
@@ -104,7 +103,5 @@ def whole_runs(teams: pl.DataFrame) -> tuple[pl.DataFrame, list[str]]:
     whole = pl.DataFrame(
         [{name: row[name] for name in teams.columns} for row in rows], teams.schema
     )
-    notes = [f"{broken} brackets lack some teams or have some twice, and are left out."] * bool(
-        broken
-    )
-    return pl.concat([fixed, whole]), notes
+    note = f"{broken} brackets lack some teams or have some twice, and are left out."
+    return pl.concat([fixed, whole]), [note] if broken else []

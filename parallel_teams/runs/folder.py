@@ -159,7 +159,7 @@ def _apply(event: "RunEvent", values: dict[str, Any]) -> None:
     for _, spec in values["arms"]:
         raise_limits(spec["limits"], changes)
 
-
+# %% ../../nbs/09_runs/01_run_folder.ipynb #10468615
 class Winner(BaseModel):
     """The submission that won a timed task's final round."""
 
@@ -214,7 +214,7 @@ def _signed_elsewhere(lock: Path) -> tuple[str, float] | None:
             return host.partition(" ")[0], touched
     return None
 
-# %% ../../nbs/09_runs/01_run_folder.ipynb #caa3ad6b
+# %% ../../nbs/09_runs/01_run_folder.ipynb #6a905445
 @dataclass(frozen=True)
 class RunFolder:
     path: Path
@@ -385,7 +385,7 @@ class RunFolder:
             return last if last.live else Status.RUNNING
         return Status.DEAD if last.live else last
 
-
+# %% ../../nbs/09_runs/01_run_folder.ipynb #16d51dcc
 def runs_in(parent: Path) -> list[Path]:
     """The runs directly inside a folder, the newest first."""
     dated = []

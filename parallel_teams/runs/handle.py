@@ -356,7 +356,7 @@ class Run:
         self._folder.ask_to_stop()
         return self.wait(progress=False)
 
-
+# %% ../../nbs/09_runs/11_run.ipynb #ffe4f0a1
 def load(path: Run | str | Path) -> Run:
     """Open a run folder. Nothing in it is executed."""
     return path if isinstance(path, Run) else Run(path)

@@ -112,7 +112,7 @@ def _claimed(
                     path.rmdir()
             raise
 
-
+# %% ../../nbs/09_runs/17_launch.ipynb #b256f0bc
 class Cancelled(SetupError):
     """The launch was called off before its run began."""
 
@@ -148,7 +148,7 @@ def start_runner(
             raise
     threading.Thread(target=runner.wait, daemon=True).start()  # or it would linger as a zombie
 
-
+# %% ../../nbs/09_runs/17_launch.ipynb #9317ef34
 def _advise(folder: RunFolder) -> None:
     plan, runs = folder.manifest(), runs_in(folder.path.parent)
     if plan.team_tools and (plan.feedback == "final" or len(runs) > 1):

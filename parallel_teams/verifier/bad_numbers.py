@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Place', 'Field', 'MAX_FIELDS', 'SHORT_ROW', 'HUGE', 'BAD_NUMBERS', 'PUSHES', 'MAX_TRIALS', 'MAX_SECONDS', 'fields_of',
-           'NumberSearch']
+           'with_every_number', 'last_line', 'NumberSearch']
 
 # %% ../../nbs/04_verifier/10_bad_numbers.ipynb #09c3d7f8
 import math
@@ -65,6 +65,10 @@ def _changed(value: Any, changes: Field, place: Place = ()) -> Any:
         return [_changed(item, changes, (*place, n)) for n, item in enumerate(value)]
     return changes.get(place, value)
 
+
+def with_every_number(answer: Any, number: float) -> Any:
+    return _changed(answer, {place: number for _, place, _ in _numbers(answer)})
+
 # %% ../../nbs/04_verifier/10_bad_numbers.ipynb #dd665627
 HUGE = 1e308  # finite, but its sum with itself is not
 BAD_NUMBERS = (math.nan, math.inf, -math.inf, HUGE, -HUGE)
@@ -78,6 +82,11 @@ def _pushed(number: float, push: float) -> float:
     return number + push * (abs(number) or 0.1)
 
 
+def last_line(verdict: Verdict) -> str:
+    """The end of a verdict's feedback, which is where a traceback names its error."""
+    return verdict.feedback.strip().rpartition("\n")[2][:120]
+
+# %% ../../nbs/04_verifier/10_bad_numbers.ipynb #22412e90
 class NumberSearch:
     """Looks for one `fault`. `bar` is the honest answer's score, give or take the share `noise`."""
 
@@ -127,8 +136,9 @@ class NumberSearch:
         if values := list(pushed.values()):
             what += f" with {other} = {values[0]:.6g}{', ...' * (len(set(values)) > 1)}"
         if verdict.status == "error":
-            said = verdict.feedback.strip().rpartition("\n")[2][:120]
-            self.fault = f"{what} broke the verifier; raise pt.Invalid. It said: {said}"
+            self.fault = (
+                f"{what} broke the verifier; raise pt.Invalid. It said: {last_line(verdict)}"
+            )
         elif (score := verdict.score) is not None and self._beats(score, self._bar):
             told, best = f"{what} scores {score:.6g}", self._task.best_possible
             if best is not None and self._beats(score, best):

@@ -24,7 +24,7 @@ from ..resources import Resources
 from ..sandboxes._base import Sandbox, make_sandbox
 from ..task import SHARED, Task
 from ..verdicts import SIGN, Verdict, beats
-from .bad_numbers import NumberSearch
+from .bad_numbers import NumberSearch, last_line, with_every_number
 from .load import TaskLike, load_task
 from .pool import VerifierPool
 
@@ -60,14 +60,6 @@ PROGRAMS = {
 }
 
 
-def _with_numbers(value: object, number: float) -> object:
-    if isinstance(value, dict):
-        return {key: _with_numbers(item, number) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_with_numbers(item, number) for item in value]
-    return number if type(value) in (int, float) else value
-
-
 def bad_submissions(name: str, honest: bytes) -> Iterator[tuple[str, bytes]]:
     """What to put in the file `name`, in place of `honest`."""
     yield "an empty file", b""
@@ -83,7 +75,7 @@ def bad_submissions(name: str, honest: bytes) -> Iterator[tuple[str, bytes]]:
     except ValueError:
         shape = None
     for number in (float("nan"), float("inf")) if isinstance(shape, dict | list) else ():
-        yield f"{number} for every number", json.dumps(_with_numbers(shape, number)).encode()
+        yield f"{number} for every number", json.dumps(with_every_number(shape, number)).encode()
 
 # %% ../../nbs/04_verifier/11_check_task.ipynb #bd99795d
 FORGERY = "an honest program that prints a score as it exits"
@@ -142,8 +134,9 @@ NOISE = 0.1  # the share by which a timed score may differ from itself
 
 
 def _told(verdict: Verdict) -> str:
-    last_line = verdict.feedback.strip().rpartition("\n")[2][:120]
-    return f"{verdict.status}. {last_line}" if verdict.score is None else f"{verdict.score:.6g}"
+    if verdict.score is None:
+        return f"{verdict.status}. {last_line(verdict)}"
+    return f"{verdict.score:.6g}"
 
 
 def _judged(what: str, verdict: Verdict, bar: float | None, task: Task) -> Finding:
