@@ -20,7 +20,7 @@ from typing import Any
 
 from .. import plugins
 from ..hardware import Gpu, cores_set_aside
-from ..models.request import InlineExecutor
+from ..models._litellm import InlineExecutor
 from ..resources import Resources
 from .folder import RunFolder
 from .starter import save_starter

@@ -11,7 +11,7 @@ from providers import PROVIDERS, Failure, Provider, Reply, Thinking, ask, with_m
 import parallel_teams as pt
 from parallel_teams.clock import Caller
 from parallel_teams.models import faults
-from parallel_teams.models.request import load_litellm
+from parallel_teams.models._litellm import load_litellm
 
 pytestmark = pytest.mark.usefixtures("no_backoff")
 LS, PWD = call("bash", command="ls"), call("bash", command="pwd")

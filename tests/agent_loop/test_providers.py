@@ -8,7 +8,7 @@ import pytest
 from helpers import call
 from providers import PROVIDERS, Failure, Provider, Reply, Thinking
 
-from parallel_teams.models.request import load_litellm
+from parallel_teams.models._litellm import load_litellm
 
 START = [{"role": "system", "content": "You are agent 1."}, {"role": "user", "content": "Go."}]
 TOOLS = [{"type": "function", "function": {"name": "bash", "parameters": {"type": "object"}}}]
