@@ -177,7 +177,7 @@ class Sandbox(ABC):
         """As `kill`, for an idle supervisor whose input is closed. There may be a faster way."""
         self.kill(process)
 
-
+# %% ../../nbs/03_sandboxes/02_sandbox.ipynb #9d0cf349
 def starting_files(sandbox: Sandbox, warm: Overlay | None = None) -> dict[str, File] | None:
     """What a new workspace holds of a submission, or None if that could not be submitted.
 
@@ -197,7 +197,7 @@ def starting_files(sandbox: Sandbox, warm: Overlay | None = None) -> dict[str, F
                 f"`{'editable' if task.origin else 'submit'}`, or leave some out with `exclude`."
             ) from None
 
-
+# %% ../../nbs/03_sandboxes/02_sandbox.ipynb #fb55bade
 def covers(mounts: dict[Path, Path], hidden: Sequence[Path]) -> Iterator[Path]:
     """The places inside at which `mounts`, from target to source, would show a hidden folder."""
     secrets = {path.resolve() for path in hidden if path.is_dir()}
@@ -207,7 +207,7 @@ def covers(mounts: dict[Path, Path], hidden: Sequence[Path]) -> Iterator[Path]:
             if inside.isdisjoint(secret.parents):
                 yield target / secret.relative_to(source.resolve())
 
-
+# %% ../../nbs/03_sandboxes/02_sandbox.ipynb #ce84ea86
 @cache
 def bubblewrap_starts() -> bool:
     trial = ["bwrap", "--unshare-all", "--ro-bind", "/", "/", "--proc", "/proc", "true"]

@@ -72,6 +72,10 @@ done | sort -u
 """
 
 
+def _as_lines(paths: Sequence[str]) -> bytes:
+    return os.fsencode("".join(f"{path}\n" for path in paths))
+
+# %% ../../nbs/03_sandboxes/05_container_changes.ipynb #4a6b68c7
 @dataclass
 class Layer:
     """The changes of the running container `name`, apart from those in `mounted` folders."""
@@ -155,10 +159,6 @@ class Layer:
                 Overlay({}, tuple(stale)).lay_on(self.workspace)
             if last:
                 del LAYERS[self.name]
-
-
-def _as_lines(paths: Sequence[str]) -> bytes:
-    return os.fsencode("".join(f"{path}\n" for path in paths))
 
 # %% ../../nbs/03_sandboxes/05_container_changes.ipynb #c698b03c
 LAYERS: dict[str, Layer] = {}  # of this process's running containers, by their names

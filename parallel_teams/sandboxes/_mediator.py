@@ -107,14 +107,29 @@ def _opened(path: str, flags: int) -> Iterator[int]:
         os.close(handle)
 
 # %% ../../nbs/03_sandboxes/09_mediator.ipynb #12dfec59
+def _ancestors(path: str) -> set[str]:
+    parts = path.split("/")
+    return {"/".join(parts[:count]) or "/" for count in range(1, len(parts) + 1)}
+
+
+def _own_entry(path: str, caller: int) -> str:
+    """The file of /proc that `path` means, if it is about a process in the sandbox."""
+    match path.split("/"):
+        case ["", "proc", who, name] | ["", "proc", "self", "task", who, name] if (
+            name.isidentifier()
+        ):
+            pid = int(who) if who.isdecimal() else caller if who == "thread-self" else 0
+            pid = _status(caller, b"Tgid") if who == "self" else pid
+            return f"/proc/{pid}/{name}" if is_inside(pid) else ""
+    return ""
+
+# %% ../../nbs/03_sandboxes/09_mediator.ipynb #f2a34d3f
 class FileRules:
     """`own` are the writable folders, and `shown` all the paths that the sandbox may read."""
 
     def __init__(self, own: list[str], shown: list[str], shared_memory: str) -> None:
-        self._own, self._shared_memory = (
-            (*(f"{each}/" for each in (*own, shared_memory)),),
-            shared_memory,
-        )
+        self._own = tuple(f"{each}/" for each in (*own, shared_memory))
+        self._shared_memory = shared_memory
         self._shown = {*own, *shown, "/dev", "/proc"}
         self._on_the_way = {step for path in self._shown for step in _ancestors(path)}
 
@@ -127,9 +142,8 @@ class FileRules:
         path = path.replace("/proc/self/", f"/proc/{call.pid}/", 1)
         whole = os.path.join(start, path) if path else start
         with _opened(whole, os.O_PATH | os.O_NOFOLLOW * bool(path and not follow)) as handle:
-            if not f"{os.readlink(name := f'/proc/self/fd/{handle}')}/".startswith(
-                self._own + also
-            ):
+            name = f"/proc/self/fd/{handle}"
+            if not f"{os.readlink(name)}/".startswith(self._own + also):
                 raise _refusal()
             yield name
 
@@ -199,23 +213,6 @@ class FileRules:
             return GO_ON
         os.link(old, new)
         return 0
-
-
-def _ancestors(path: str) -> set[str]:
-    parts = path.split("/")
-    return {"/".join(parts[:count]) or "/" for count in range(1, len(parts) + 1)}
-
-
-def _own_entry(path: str, caller: int) -> str:
-    """The file of /proc that `path` means, if it is about a process in the sandbox."""
-    match path.split("/"):
-        case ["", "proc", who, name] | ["", "proc", "self", "task", who, name] if (
-            name.isidentifier()
-        ):
-            pid = int(who) if who.isdecimal() else caller if who == "thread-self" else 0
-            pid = _status(caller, b"Tgid") if who == "self" else pid
-            return f"/proc/{pid}/{name}" if is_inside(pid) else ""
-    return ""
 
 # %% ../../nbs/03_sandboxes/09_mediator.ipynb #49d18218
 _LOOPBACK = socket.inet_aton("127.0.0.1")

@@ -124,7 +124,6 @@ def _owner(engine: Engine) -> tuple[str, Watchdog]:
     return label, Watchdog(_REMOVE_ALL, engine.program, label, env=os.environ)
 
 # %% ../../nbs/03_sandboxes/06_container.ipynb #58c7de93
-DEFAULT_IMAGE = "python:3.12"
 _PROXIES = [f"{kind}_proxy" for kind in ("http", "https", "ftp", "all", "no")]
 
 
@@ -134,32 +133,12 @@ def _mount(source: Path, target: PurePosixPath | str, mode: str) -> str:
     return f"--volume={source}:{target}:{mode}"
 
 
-def _name(process: subprocess.Popen[Any]) -> str:
-    assert isinstance(process.args, list)
-    return str(process.args[2]).removeprefix("--name=")
-
-
-class Container(Sandbox):
-    name, remote = "container", True
-    honours = frozenset(
-        {"network", "cpus", "memory_mb", "processes", "gpus", "image", "dockerfile"}
-    )
+class _RunOptions(Sandbox):
+    """A task's needs, as options of `docker run` or `podman run`."""
 
     @cached_property
     def engine(self) -> Engine:
         return find_engine()
-
-    @cached_property
-    def image(self) -> str:
-        source = self.source
-        if source.dockerfile:
-            image = self.engine.built(source.dockerfile)
-        else:
-            image = self.engine.pulled(
-                source.image or os.environ.get("PARALLEL_TEAMS_IMAGE", DEFAULT_IMAGE)
-            )
-        requirements = self.task.requirements
-        return self.engine.with_packages(image, requirements) if requirements else image
 
     @property
     def _own_image(self) -> bool:
@@ -171,31 +150,6 @@ class Container(Sandbox):
         if self.engine.is_podman or sys.platform != "linux" or not os.getuid():
             return False
         return "rootless" not in self.engine.run("info", "--format={{.SecurityOptions}}").stdout
-
-    def check(self) -> None:
-        super().check()
-        limit = "cat /sys/fs/cgroup/memory.max /sys/fs/cgroup/memory/memory.limit_in_bytes"
-        with tempfile.TemporaryDirectory() as folder:
-            pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-            script = f"{limit} 2>/dev/null; hash base64 head sed $*"
-            needed = [*self.task.programs, *["python"] * (not self._own_image)]
-            needed += ["tar", "gzip", "find"] * bool(self.task.outside)
-            options = list(self._mounts(Path(folder)))
-            trial = self._run(["bash", "-c", script, "bash", *needed], options, **pipes)
-            said, complaint = trial.communicate()
-        if trial.returncode:
-            raise SetupError(
-                f"A container of {self.image} does not start, or lacks a program that is needed: "
-                f"{complaint.strip()[-1000:]}"
-            )
-        if self.needs.memory_mb and str(self.needs.memory_mb * 2**20) not in said.split():
-            raise SetupError(
-                f"The task asks for memory_mb = {self.needs.memory_mb}, and the container engine "
-                "ignores it. Without root, it needs cgroup v2 with the controllers delegated."
-            )
-
-    def install(self) -> None:
-        """The task's requirements are in the image, which the first start builds."""
 
     def _limits(self) -> Iterator[str]:
         quota = Quota.of(self.needs)
@@ -237,6 +191,58 @@ class Container(Sandbox):
             f"--tmpfs={path}:ro{',notmpcopyup' * self.engine.is_podman}"
             for path in covers(data, self.hidden)
         )
+
+# %% ../../nbs/03_sandboxes/06_container.ipynb #ae263e5a
+DEFAULT_IMAGE = "python:3.12"
+
+
+def _name(process: subprocess.Popen[Any]) -> str:
+    assert isinstance(process.args, list)
+    return str(process.args[2]).removeprefix("--name=")
+
+
+class Container(_RunOptions):
+    name, remote = "container", True
+    honours = frozenset(
+        {"network", "cpus", "memory_mb", "processes", "gpus", "image", "dockerfile"}
+    )
+
+    @cached_property
+    def image(self) -> str:
+        source = self.source
+        if source.dockerfile:
+            image = self.engine.built(source.dockerfile)
+        else:
+            image = self.engine.pulled(
+                source.image or os.environ.get("PARALLEL_TEAMS_IMAGE", DEFAULT_IMAGE)
+            )
+        requirements = self.task.requirements
+        return self.engine.with_packages(image, requirements) if requirements else image
+
+    def check(self) -> None:
+        super().check()
+        limit = "cat /sys/fs/cgroup/memory.max /sys/fs/cgroup/memory/memory.limit_in_bytes"
+        with tempfile.TemporaryDirectory() as folder:
+            pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+            script = f"{limit} 2>/dev/null; hash base64 head sed $*"
+            needed = [*self.task.programs, *["python"] * (not self._own_image)]
+            needed += ["tar", "gzip", "find"] * bool(self.task.outside)
+            options = list(self._mounts(Path(folder)))
+            trial = self._run(["bash", "-c", script, "bash", *needed], options, **pipes)
+            said, complaint = trial.communicate()
+        if trial.returncode:
+            raise SetupError(
+                f"A container of {self.image} does not start, or lacks a program that is needed: "
+                f"{complaint.strip()[-1000:]}"
+            )
+        if self.needs.memory_mb and str(self.needs.memory_mb * 2**20) not in said.split():
+            raise SetupError(
+                f"The task asks for memory_mb = {self.needs.memory_mb}, and the container engine "
+                "ignores it. Without root, it needs cgroup v2 with the controllers delegated."
+            )
+
+    def install(self) -> None:
+        """The task's requirements are in the image, which the first start builds."""
 
     def _run(
         self, command: Sequence[str], options: list[str], **pipes: Any

@@ -71,18 +71,29 @@ package = sys.modules["parallel_teams"] = type(sys)("parallel_teams")
 package.__path__ = [sys.argv[1]]
 from parallel_teams.sandboxes._supervisor import main
 main(int(sys.argv[2]))"""
-_DEVICES = ("null", "zero", "full", "random", "urandom")
-_ABOUT_THE_MACHINE = """
-    /proc/cpuinfo /proc/meminfo /proc/stat /proc/loadavg /proc/uptime /proc/version
-    /proc/filesystems /proc/sys/vm /proc/sys/kernel/osrelease /proc/sys/kernel/pid_max
-    /sys/devices/system/cpu /sys/devices/system/node /sys/kernel/mm
-"""
 
 
 class _Supervisor(subprocess.Popen[Any]):
-    scratch: Path
+    """`plan` has the fields of a `Plan`. `prefix` is a command that runs the rest of its line."""
 
+    def __init__(
+        self, plan: dict[str, Any], workspace: Path, prefix: Sequence[str], **pipes: Any
+    ) -> None:
+        self.scratch: str = plan["scratch"]
+        python = [sys.executable, "-I", "-S", "-X", "utf8", "-c", _START, str(PACKAGE_FOLDER)]
+        with tempfile.TemporaryFile(buffering=0) as orders:
+            orders.write(marshal.dumps(plan))
+            orders.seek(0)
+            super().__init__(
+                [*prefix, *python, str(orders.fileno()), str(workspace)],  # the last is for `ps`
+                env={},
+                cwd="/",
+                start_new_session=True,
+                pass_fds=[orders.fileno()],
+                **pipes,
+            )
 
+# %% ../../nbs/03_sandboxes/11_landlock.ipynb #a8c21327
 class _Monitor(QuotaMonitor):
     def contents(self, process: subprocess.Popen[Any]) -> Contents | None:
         assert isinstance(process, _Supervisor)
@@ -104,7 +115,15 @@ class _Monitor(QuotaMonitor):
     def end(self, process: subprocess.Popen[Any]) -> None:
         process.terminate()
 
-# %% ../../nbs/03_sandboxes/11_landlock.ipynb #2ad54651
+# %% ../../nbs/03_sandboxes/11_landlock.ipynb #24ccd8ae
+_DEVICES = ("null", "zero", "full", "random", "urandom")
+_ABOUT_THE_MACHINE = """
+    /proc/cpuinfo /proc/meminfo /proc/stat /proc/loadavg /proc/uptime /proc/version
+    /proc/filesystems /proc/sys/vm /proc/sys/kernel/osrelease /proc/sys/kernel/pid_max
+    /sys/devices/system/cpu /sys/devices/system/node /sys/kernel/mm
+"""
+
+
 class Landlock(OnThisMachine):
     name = "landlock"
 
@@ -166,39 +185,19 @@ class Landlock(OnThisMachine):
             variables["CONTROL"] = str(control)
             rules.append((str(control), READ | WRITE))  # a command's output is a named pipe there
         bpf, names = compile_filter(abi(), self.needs.network)
-        plan: dict[str, object] = {
+        plan: dict[str, Any] = {
             "command": [*self._limiters(), *command],
             "variables": variables,
+            "launcher": os.getpid(),
+            "abi": abi(),
             "rules": rules,
-        }
-        plan |= {"launcher": os.getpid(), "abi": abi(), "bpf": bpf, "names": names, "own": own}
-        plan |= {
+            "bpf": bpf,
+            "names": names,
+            "own": own,
             "doors": [str(each.resolve()) for each in self.also_shown],
             "scratch": str(scratch),
         }
-        with tempfile.TemporaryFile(buffering=0) as orders:
-            orders.write(marshal.dumps(plan))
-            orders.seek(0)
-            python = [
-                sys.executable,
-                "-I",
-                "-S",
-                "-X",
-                "utf8",
-                "-c",
-                _START,
-                str(PACKAGE_FOLDER),
-            ]
-            arguments = [*self._oom_priority, *python, str(orders.fileno()), str(workspace)]
-            options: dict[str, Any] = {
-                "env": {},
-                "cwd": "/",
-                "start_new_session": True,
-                "pass_fds": [orders.fileno()],
-            }
-            process = _Supervisor(arguments, **options, **pipes)
-        process.scratch = scratch
-        return process
+        return _Supervisor(plan, workspace, self._oom_priority, **pipes)
 
     def quota_monitor(self, workspace: Path) -> QuotaMonitor:
         return _Monitor(Quota.of(self.needs), workspace)
