@@ -141,7 +141,8 @@ class Landlock(OnThisMachine):
             )
             cure = f"`parallel-teams doctor` has the cures. {NO_SANDBOX}"
             raise SetupError(f"{who} start a sandbox here: {trouble}\n{cure}")
-        _announce(abi(), self.chosen_by_auto)
+        if self.needs is self.task:  # each verifier's worker checks its own sandbox again
+            _announce(abi(), self.chosen_by_auto)
 
     def trouble(self) -> str:
         """Why it cannot start here, or nothing."""
