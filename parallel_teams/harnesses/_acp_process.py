@@ -9,7 +9,6 @@ __all__ = ['PROMPT', 'Process', 'Launcher']
 import asyncio
 import json
 import logging
-import os
 import re
 import socket
 import subprocess
@@ -25,6 +24,7 @@ from acp import schema
 
 from ._cli_gateway import MAX_REQUEST, open_gateway
 from ._cli_queue import SILENCE_SECONDS, CliFailed, RequestQueue
+from ._cli_session import last_words
 from ._stock_programs import Installation, StockProgram, locate
 from ..plugins import PACKAGE_FOLDER
 from ..processes import race
@@ -132,18 +132,13 @@ class Process:
         return bool(self._turn and self._turn.done())
 
     def last_words(self) -> str:
-        return _last_words(self.log).replace(self.queue.token, "[token]")
+        return last_words(self.log, self.queue.token)
 
     async def close(self) -> None:
         if self._turn:
             self._turn.cancel()
         with suppress(*_FAILURES):
             await self.connection.close()
-
-
-def _last_words(log: IO[bytes]) -> str:
-    end = os.pread(log.fileno(), 1000, max(0, os.fstat(log.fileno()).st_size - 1000))
-    return f"It said: {end.decode(errors='replace').strip() or 'nothing'}"
 
 # %% ../../nbs/07_other_harnesses/10_acp_process.ipynb #fc56ae36
 @dataclass
@@ -173,7 +168,7 @@ class Launcher:
                 why = (
                     "did not start" if isinstance(error, CliFailed) else f"failed ({_cause(error)})"
                 )
-                raise CliFailed(f"{why}. {_last_words(log)}") from None
+                raise CliFailed(f"{why}. {last_words(log)}") from None
             if monitor:
                 monitor.watch(child)
             yield process

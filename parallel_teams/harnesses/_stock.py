@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING
 from .. import plugins
 from ..errors import SetupError
 from ..hardware import usable_cores
+from ._cli_agent import check_native_calls
 from ._cli_queue import CliFailed
 from ._conversation import check_model, every_tool, run_agent
 from ._stock_programs import locate, stock_program
@@ -106,11 +107,7 @@ async def _try_model(
         if all(each["function"]["name"] != "bash" for each in calls.fields["tools"]):
             calls.fields["tools"] += NativeCalls([bash]).fields["tools"]  # the trial asks for it
         await probe(model, lambda: calls, settings.for_model(name))
-    if model.profile.tool_calls == "json":
-        raise SetupError(
-            f"{program} needs a model with native tool calls, and "
-            f'{settings.models[name].model} has tool_calls="json". Use harness="llm".'
-        )
+    check_native_calls(program, model, settings.models[name].model)
 
 # %% ../../nbs/07_other_harnesses/12_stock.ipynb #ac4a0c28
 @asynccontextmanager
@@ -125,10 +122,8 @@ async def serve(task: Task, settings: Settings, resources: Resources) -> AsyncIt
                 member = StockAgent(agent, *served[spec.harness_of(n), spec.profile_of(n)])
                 group.create_task(run_agent(agent, member.play(), resources))
 
-    served, turns = (
-        dict[tuple[str, str], tuple[Model, Launcher]](),
-        asyncio.Semaphore(2 * len(usable_cores())),
-    )
+    served = dict[tuple[str, str], tuple[Model, Launcher]]()
+    turns = asyncio.Semaphore(2 * len(usable_cores()))
     async with AsyncExitStack() as held:
         folder = held.enter_context(private_folder())
         for harness, name in _seats(settings):

@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..errors import SetupError
-from .codex import as_toml
+from .codex import COMMON_SETTINGS, as_toml
 from ..sandboxes.bubblewrap import parts_of
 from ..settings import is_secret, secret_in, secrets_in_use
 
@@ -120,29 +120,16 @@ OPENCODE = StockProgram(
 )
 
 # %% ../../nbs/07_other_harnesses/09_stock_programs.ipynb #7d71efe8
-_CODEX_OFF = """multi_agent multi_agent_v2 apps plugins remote_plugin tool_suggest goals memories
-    browser_use computer_use image_generation daemon_auto_start enable_request_compression"""
-_CODEX_CONFIG = {
+_CODEX_CONFIG = COMMON_SETTINGS | {
     "model": "gpt-5.5",
-    "model_provider": "gateway",
-    "model_providers.gateway.name": "gateway",
     "model_providers.gateway.base_url": "{url}/v1",
     "model_providers.gateway.experimental_bearer_token": "{token}",
     "model_providers.gateway.stream_idle_timeout_ms": _A_WEEK,
     "mcp_servers.team.url": "{url}/mcp",
     "mcp_servers.team.http_headers.Authorization": "Bearer {token}",
-    "mcp_servers.team.required": True,
     "mcp_servers.team.omit_tools_from": ["deferred"],
-    "mcp_servers.team.startup_timeout_sec": 300,
     "mcp_servers.team.tool_timeout_sec": _A_WEEK // 1000,
-    "web_search": "disabled",
-    "agents.enabled": False,
-    "analytics.enabled": False,
-    "feedback.enabled": False,
-    "check_for_update_on_startup": False,
-    "skills.bundled.enabled": False,
-    **{f"otel.{name}": "none" for name in ("exporter", "metrics_exporter", "trace_exporter")},
-    **{f"features.{name}": False for name in _CODEX_OFF.split()},
+    "features.multi_agent": False,
 }
 
 CODEX = StockProgram(

@@ -7,9 +7,12 @@ __all__ = ['Json', 'Said', 'Offer', 'Answer', 'Chat', 'read_chat']
 
 # %% ../../nbs/07_other_harnesses/08_wire_formats.ipynb #a438b626
 import json
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
+
+from ._cli_session import event_stream
+from .codex import response_stream
 
 Json = dict[str, Any]
 
@@ -76,11 +79,6 @@ def _offer(tool: Json, schema: str = "parameters", namespace: str | None = None)
     parameters = tool.get(schema) or {"type": "object", "properties": {}}
     return Offer(str(tool["name"]), str(tool.get("description", "")), dict(parameters), namespace)
 
-
-def _events(events: Iterable[Json]) -> str:
-    named = ((f"event: {each['type']}\n" if "type" in each else "", each) for each in events)
-    return "".join(f"{name}data: {json.dumps(each)}\n\n" for name, each in named)
-
 # %% ../../nbs/07_other_harnesses/08_wire_formats.ipynb #21896e12
 def _messages_api(request: Json) -> Chat:
     def write(answer: Answer) -> str:
@@ -96,7 +94,7 @@ def _messages_api(request: Json) -> Chat:
             return json.dumps({**whole, **end, **usage, "content": blocks})
         start = {"type": "message_start", "message": {**whole, **usage, "content": []}}
         ending = {"type": "message_delta", "delta": end, **usage}, {"type": "message_stop"}
-        return _events([start, *_block_events(blocks), *ending])
+        return event_stream([start, *_block_events(blocks), *ending])
 
     messages = [_said("system", request.get("system"))]
     for message in request["messages"]:
@@ -132,7 +130,7 @@ def _chat_completions(request: Json) -> Chat:
         whole = {"id": answer.id, "created": 0, "model": request["model"], "choices": [choice]}
         whole["object"] = "chat.completion.chunk" if stream else "chat.completion"
         whole["usage"] = {"prompt_tokens": 1, "completion_tokens": 1, "total_tokens": 2}
-        return _events([whole]) + "data: [DONE]\n\n" if stream else json.dumps(whole)
+        return event_stream([whole]) + "data: [DONE]\n\n" if stream else json.dumps(whole)
 
     messages = [_said(each["role"], each.get("content")) for each in request["messages"]]
     own = (tool["function"] for tool in request.get("tools") or () if "function" in tool)
@@ -168,9 +166,7 @@ def _responses(request: Json) -> Chat:
             items[1] |= {"namespace": tool.namespace} if tool.namespace else {}
         usage = {"input_tokens": 1, "output_tokens": 1, "total_tokens": 2}
         whole = {"id": f"resp_{answer.id}", "status": "completed", "output": items, "usage": usage}
-        done = ({"type": "response.output_item.done", "item": item} for item in items)
-        events = [*done, {"type": "response.completed", "response": whole}]
-        return _events(events) if request.get("stream") else json.dumps(whole)
+        return response_stream(items, whole) if request.get("stream") else json.dumps(whole)
 
     messages, items = [_said("system", request.get("instructions"))], request["input"]
     for item in items if isinstance(items, list) else [{"role": "user", "content": items}]:
@@ -189,7 +185,7 @@ def _gemini(request: Json, stream: bool) -> Chat:
         candidate = {"content": {"role": "model", "parts": parts}, "finishReason": "STOP"}
         usage = {"promptTokenCount": 1, "candidatesTokenCount": 1, "totalTokenCount": 2}
         whole = {"candidates": [candidate], "usageMetadata": usage}
-        return _events([whole]) if stream else json.dumps(whole)
+        return event_stream([whole]) if stream else json.dumps(whole)
 
     messages = [_said("system", request.get("systemInstruction", {}).get("parts"))]
     for content in request["contents"]:
