@@ -958,6 +958,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                             'parallel_teams/cluster/host_client.py'),
                                                     'parallel_teams.cluster.host_client._remove_drafts': ( '11_cluster/host_client.html#_remove_drafts',
                                                                                                            'parallel_teams/cluster/host_client.py'),
+                                                    'parallel_teams.cluster.host_client._remove_unused_workspaces': ( '11_cluster/host_client.html#_remove_unused_workspaces',
+                                                                                                                      'parallel_teams/cluster/host_client.py'),
                                                     'parallel_teams.cluster.host_client._save_chunks': ( '11_cluster/host_client.html#_save_chunks',
                                                                                                          'parallel_teams/cluster/host_client.py'),
                                                     'parallel_teams.cluster.host_client.host_proxy_class': ( '11_cluster/host_client.html#host_proxy_class',

@@ -100,6 +100,14 @@ def _copy_store(path: Path, folder: Path) -> None:
     with closing(Store(path)) as store:
         store.copy_to(folder / path.name)
 
+
+async def _remove_unused_workspaces(home: Path, spec: TeamSpec, store: Store) -> None:
+    """A newcomer who has yet to play may have half a workspace, and gets a new one."""
+    if newcomers := {move.agent for move in spec.newcomers}:
+        for agent in newcomers - queries.used(store).keys():
+            if (workspace := home / "agents" / str(agent)).exists():
+                await asyncio.to_thread(remove_tree, workspace)
+
 # %% ../../nbs/11_cluster/05_host_client.ipynb #a75f4527
 PING_SECONDS, SILENT_PINGS = 5, 24
 
@@ -156,9 +164,8 @@ class HostClient:
             for path, digest in bundle.data.items():
                 if not await self._rpc.request("link_shared", path, bundle.run, digest):
                     await self._upload(bundle.sender(path, "task"))
-            save_starter(
-                self._folder, await self._rpc.request("prepare", bundle, verifiers, hidden)
-            )
+            starter = await self._rpc.request("prepare", bundle, verifiers, hidden)
+            save_starter(self._folder, starter)
         except (SetupError, RemoteError) as error:
             raise SetupError(f"On {self.name}: {error}") from None
         except ConnectionLost:
@@ -177,12 +184,7 @@ class HostClient:
                 with tempfile.TemporaryDirectory() as scratch:
                     await asyncio.to_thread(_copy_store, home / "team.db", Path(scratch))
                     await self._upload(FolderSender(Path(scratch), f"teams/{team}"))
-            if (
-                spec.newcomers
-            ):  # one who has yet to play may have half a workspace, and gets a new one
-                for agent in {move.agent for move in spec.newcomers} - queries.used(store).keys():
-                    if (workspace := home / "agents" / str(agent)).exists():
-                        await asyncio.to_thread(remove_tree, workspace)
+            await _remove_unused_workspaces(home, spec, store)
             if (home / "agents").exists():
                 await self._upload(FolderSender(home / "agents", f"teams/{team}/agents"))
             self._rpc.notify("set_hints", self._resources.hints())

@@ -50,7 +50,7 @@ async def connected(address: str) -> AsyncIterator[None]:
     finally:
         await asyncio.to_thread(ray.shutdown)
 
-
+# %% ../../nbs/11_cluster/07_ray_api.ipynb #b73e2de0
 @dataclass(frozen=True)
 class Node:
     id: str
