@@ -7,60 +7,69 @@ __all__ = ['ENDED', 'CRASHED', 'CUT_OFF', 'check_summaries', 'read_statuses', 's
 
 # %% ../../nbs/10_analysis/13_table_checks.ipynb #0c10ccb5
 import re
-import statistics
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator
 from itertools import combinations
 
 import numpy as np
 import polars as pl
 
 from .labels import LABELS, STATUSES
-from .table_parsing import Sheet, clean_text, column_key, parse_number
+from .table_parsing import Sheet, cell_keys, clean_cells, parse_numbers
 from ..errors import listed
 from ..markup import counted
 from ..status import Status
 
 # %% ../../nbs/10_analysis/13_table_checks.ipynb #465c0b29
-_STATISTICS: dict[str, Callable[[Sequence[float]], float]] = {
-    "total|sum": sum,
-    "mean|average|avg": statistics.fmean,
-    "median": statistics.median,
-    "std|stdev|stddev|sd": statistics.stdev,
-}
-_SUMMARY = re.compile(rf"(?:grand|sub)?({'|'.join(_STATISTICS)})s?(?:score|\d+[a-z]*)?")
+_STATISTICS = dict.fromkeys(["total", "sum"], "sum") | {"median": "median"}
+_STATISTICS |= dict.fromkeys(["mean", "average", "avg"], "mean")
+_STATISTICS |= dict.fromkeys(["std", "stdev", "stddev", "sd"], "std")
+_SUMMARY = rf"^(?:grand|sub)?({'|'.join(_STATISTICS)})s?(?:score|\d+[a-z]*)?$"
+# A quick first sieve. It lets through "St. Dev" and full-width letters.
+_SPELT_OUT = "|".join(r"[\W_]*".join(word) for word in _STATISTICS)
+_LIKE_A_SUMMARY = rf"(?i)^(?:(?:grand|sub)[\W_]*)?(?:{_SPELT_OUT})|^[\uff21-\uff5a]"
 
 
-def _is_statistic(word: str, cell: str, value: float, others: Sequence[float]) -> bool:
+def _summary_labels(sheet: Sheet) -> pl.DataFrame:
+    """The `index` of each row with a cell that names a summary, that `label`, and its `word`."""
+    found = []
+    for cells in sheet.columns:
+        at = cells.str.contains(_LIKE_A_SUMMARY).arg_true()
+        found.append(pl.DataFrame({"index": at, "label": cells[at]}))
+    likely = pl.concat(found).filter(pl.col("label").str.len_chars() < 40)
+    labels = likely["label"].unique()
+    words = pl.DataFrame({"label": labels, "word": cell_keys(labels).str.extract(_SUMMARY)})
+    marked = likely.join(words.drop_nulls(), "label").sort("index", "label")
+    return marked.filter(pl.col("index").is_first_distinct())
+
+
+def _is_statistic(word: str, cell: str, value: float, others: pl.Series) -> bool:
     """Whether `value` is that figure of the `others`, to as many places as its `cell` shows."""
-    statistic = next(f for words, f in _STATISTICS.items() if word in words.split("|"))
+    if len(others) < 2:
+        return False
     places = len(decimals[1]) if (decimals := re.search(r"[.,](\d+)\s*$", cell)) else 0
     rounding = 0.51 * 10.0**-places if places or abs(value) >= 10 else 0
-    close = len(others) > 1 and abs(statistic(others) - value) <= rounding + 1e-9 * abs(value)
-    return close and value not in others
+    figure = getattr(others, _STATISTICS[word])()
+    return abs(figure - value) <= rounding + 1e-9 * abs(value) and value not in others
 
 
 def check_summaries(sheet: Sheet, place: int, mark: str) -> Iterator[str]:
     """Refuse a summary row, and note a row that may be one. `place` is the score's column."""
-    cells = {cell for row in sheet.rows.values() for cell in row if len(cell) < 40}
-    found = ((c, _SUMMARY.fullmatch(column_key(c))) for c in cells if c.strip()[:1].isalpha())
-    if not (words := {cell: match[1] for cell, match in found if match}):
+    if (marked := _summary_labels(sheet)).is_empty():
         return
-    marked = {at: min(hit) for at, row in sheet.rows.items() if (hit := words.keys() & row)}
-    scores = dict[int, float]()
-    for at, row in sheet.rows.items():
-        with suppress(ValueError):
-            scores[at] = parse_number(row[place], mark)
-    plain = {at: sheet.rows[at] for at in scores if at not in marked}
-    filled = [n for n in range(len(sheet.header)) if all(row[n].strip() for row in plain.values())]
-    above, end = 0, max(plain, default=0)
-    for at, label in list(marked.items())[-20:] if plain else ():
-        row, groups = sheet.rows[at], [list(plain), [n for n in plain if above < n < at]]
-        groups += ([n for n in plain if plain[n][c] == row[c]] for c in filled if c != place)
-        samples, word, above = ([scores[n] for n in group] for group in groups), words[label], at
-        fits = at in scores and any(_is_statistic(word, row[place], scores[at], s) for s in samples)
-        closing = at > end and word not in ("sum", "median")
-        gaps = any(not row[column].strip() for column in filled)
+    cells = sheet.columns[place]
+    scores = parse_numbers(cells, mark)
+    scored = scores.is_finite().fill_null(False)
+    plain = scored.clone().scatter(marked["index"], False)
+    if not plain.any():
+        return
+    filled = [column for column in sheet.columns if not (plain & (column == "")).any()]
+    teams, above, end = scores.filter(plain), 0, plain.arg_true()[-1]
+    for at, label, word in marked.tail(20).iter_rows():
+        samples = [teams, scores[above:at].filter(plain[above:at])]
+        samples += (scores.filter(plain & (c == c[at])) for c in filled if c is not cells)
+        fits = scored[at] and any(_is_statistic(word, cells[at], scores[at], s) for s in samples)
+        above, closing = at, at > end and word not in ("sum", "median")
+        gaps = any(not column[at] for column in filled)
         if (fits and word != "median" and (at > end or word == "total")) or (closing and gaps):
             raise sheet.error(at, f"{label!r} marks a summary and not a team. Delete the row.")
         if fits or closing:
@@ -77,37 +86,35 @@ CRASHED, CUT_OFF = (
 )
 
 
-def read_statuses(sheet: Sheet, place: int, score: int, brackets: bool) -> dict[int, str]:
+def read_statuses(sheet: Sheet, place: int, score: int, brackets: bool) -> pl.Series:
     """Each row's status, or "crash" or "unknown". Only `brackets` have pruned teams."""
-    words = {at: column_key(row[place]) for at, row in sheet.rows.items()}
+    spellings = sheet.columns[place].unique()
+    words = sheet.columns[place].replace_strict(spellings, keys := cell_keys(spellings))
     meanings = {status.value: status.value for status in STATUSES}
     meanings |= dict.fromkeys(ENDED, Status.FINISHED.value) | dict.fromkeys(CRASHED, "crash")
     meanings |= {} if brackets else {"pruned": Status.FAILED.value}
-    meanings |= {"failed": "unknown"} if {"pass", "passed"} & {*words.values()} else {}
-
-    def meaning(at: int, word: str) -> str:
-        unscored = word in CUT_OFF and not re.search("[1-9]", sheet.rows[at][score])
-        return "crash" if unscored else meanings.get(word, "unknown")
-
-    return {at: meaning(at, word) for at, word in words.items()}
+    meanings |= {"failed": "unknown"} if keys.is_in(["pass", "passed"]).any() else {}
+    unscored = words.is_in(CUT_OFF) & ~sheet.columns[score].str.contains("[1-9]")
+    return words.replace_strict(meanings, default="unknown").set(unscored, "crash")
 
 
-def status_notes(
-    sheet: Sheet, place: int, statuses: Mapping[int, str], ignored: bool
-) -> Iterator[str]:
+def status_notes(sheet: Sheet, place: int, statuses: pl.Series, ignored: bool) -> Iterator[str]:
     """What the reader should know of the status column at `place`."""
-    words = {at: clean_text(row[place]).lower() for at, row in sheet.rows.items()}
-    if crashes := [*statuses.values()].count("crash"):
+
+    def words(cells: pl.Series) -> list[str]:
+        return clean_cells(cells.unique()).str.to_lowercase().to_list()
+
+    if crashes := int((statuses == "crash").sum()):
         kept = "The status is ignored, so their scores count, and may win."
         dropped = "Their scores are not used: they get `floor` if it is set, or are left out."
         yield f"{sheet.path}: {counted(crashes, 'row')} crashed. {kept if ignored else dropped}"
-    others = {f"{words[at]!r:.40}" for at, status in statuses.items() if status == "unknown"}
+    others = {f"{word!r:.40}" for word in words(sheet.columns[place].filter(statuses == "unknown"))}
     if others and not ignored:
         yield (
             f"{sheet.path}: the scores count in rows whose status is {listed(others)}. Where one "
             "should not, write crash."
         )
-    if {"keep", "discard"} <= {*words.values()}:
+    if {"keep", "discard"} <= {*words(sheet.columns[place])}:
         yield (
             f"{sheet.path} keeps and discards changes. If each row builds on earlier ones, they "
             "are not independent runs, and the intervals do not hold."
@@ -116,7 +123,7 @@ def status_notes(
 # %% ../../nbs/10_analysis/13_table_checks.ipynb #5a54041c
 def _apart(first: pl.Series, second: pl.Series) -> bool:
     ranges = sorted(tuple(np.quantile(s.to_numpy(), [0.25, 0.75])) for s in (first, second))
-    small, large = sorted(statistics.median(each.abs()) for each in (first, second))
+    small, large = sorted(np.median(each.abs().to_numpy()) for each in (first, second))
     return bool(ranges[0][1] < ranges[1][0] and large >= 10 * small > 0)
 
 
@@ -134,7 +141,8 @@ def check_scales(frame: pl.DataFrame) -> tuple[pl.DataFrame, list[str]]:
             continue
         if _apart(first["score"], second["score"]):
             typical = (
-                f"{statistics.median(f['score']):.3g} in {f['source'][0]}" for f in (first, second)
+                f"{np.median(f['score'].to_numpy()):.3g} in {f['source'][0]}"
+                for f in (first, second)
             )
             note = f"Scores are near {' and near '.join(typical)}"
             if "task" not in frame and len(first.join(second, labels, "semi", nulls_equal=True)):

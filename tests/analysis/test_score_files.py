@@ -243,3 +243,18 @@ def test_a_file_with_too_many_rows_is_refused_before_its_end(monkeypatch):
     monkeypatch.setattr(table_parsing, "MAX_ROWS", 10)
     with pytest.raises(SetupError, match="past the limit"):
         read(b"score\n" + b"1\n" * 100_000 + b"\xff")
+
+
+@pytest.mark.parametrize("block", [1, 2, 1000])
+def test_rows_keep_their_numbers_across_blocks_and_loose_quotes(block, monkeypatch):
+    monkeypatch.setattr(table_parsing, "_BLOCK", block)
+    text = 'note,score\n5" disk,1\n"two\n""long""\nlines",2\n\n "a, b",3,,\n7" disk,4\n'
+    notes = ['5" disk', 'two\n"long"\nlines', "a, b", '7" disk']
+    assert read(text).select("score", "note").rows() == list(enumerate(notes, start=1))
+    with pytest.raises(SetupError, match="row 9: `score` is 'x'"):
+        read(text + "last,x\n")
+
+
+def test_the_first_fault_in_the_file_is_the_one_reported():
+    with pytest.raises(SetupError, match="row 3: `cost`"):
+        read("score,cost\n1,2\n1,x\nx,2\n")
