@@ -178,8 +178,8 @@ def team_leads(teams: pl.DataFrame, submissions: pl.DataFrame, steps: pl.DataFra
         raise SetupError("Only the final files were scored, so there is no earlier score.")
     unit = "tokens" if teams["tokens"].sum() and not teams["tokens"].has_nulls() else "steps"
     valid = _with_use(teams, submissions, steps, unit)
-    scores = pl.concat([valid["score"], teams["floor"]])
-    worst = scores.sort(descending=teams["direction"][0] == "min")[0]
+    scores = pl.concat([valid["score"], teams["floor"]]).drop_nulls()
+    worst = scores.sort(descending=teams["direction"][0] == "min").first()
     teams, rows = teams.with_columns(floor=worst), list[dict[str, Any]]()
     for arm in teams.filter(pl.col("team_size") > 1).partition_by("team_size", "protocol"):
         rows += _arm_leads(pl.concat([teams.filter(team_size=1), arm]), valid, unit)
