@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from .labels import LABELS, SPECIAL
+from .labels import LABELS, SHARING, SPECIAL
 from .pools import Pool, Unit, price_of, teams_for
 from ..markup import counted
 from ..schedule import STARTING_SIZE
@@ -65,7 +65,7 @@ def _shaped(labels: Mapping[str, Any], teams: int, rest: Mapping[str, Any]) -> A
 
 
 def _with_defaults(arms: Arms, pool: Pool) -> Arms:
-    sharing = r"\b(notices|index_titles|index_from|copy_probability|groups)=([^,]+)"
+    sharing = rf"\b({SHARING})=([^,]+)"
     defaults = dict(re.findall(sharing, str(pool.labels.get("tuning") or "")))
     if harness := pool.labels.get("harness"):
         defaults["harness"] = mixed if (mixed := members_of(str(harness)))[1:] else harness

@@ -118,8 +118,6 @@ def replay_halving(
     if not rows:
         raise SetupError("A replay needs a set-up with two runs or more, whose scores differ.")
     setups = pl.DataFrame(rows, ["setup", "runs", "halving", "rival", "cost", "gain"], orient="row")
-    mean, error = (
-        float((gains := setups["gain"].to_numpy()).mean()),
-        len(rows) > 1 and margin(gains),
-    )
+    gains = setups["gain"].to_numpy()
+    mean, error = float(gains.mean()), margin(gains) if len(gains) > 1 else 0
     return Replay(setups, mean, (mean - error, mean + error) if error else None)

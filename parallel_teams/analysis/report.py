@@ -84,9 +84,8 @@ def _about(teams: pl.DataFrame) -> str:
 
 
 def _checked_path(name: str | Path, *suffixes: str) -> Path:
-    if (
-        path := Path(name).expanduser()
-    ).suffix.lower() not in suffixes:  # or a slip loses the scores
+    path = Path(name).expanduser()
+    if path.suffix.lower() not in suffixes:  # or a slip would overwrite the scores
         raise SetupError(f"The name must end in {suffixes[0]}, and {path} does not.")
     return path
 

@@ -14,7 +14,7 @@ from pathlib import Path
 import polars as pl
 from markupsafe import Markup
 
-from .advice import amount, shape
+from .advice import amount, option_name
 from .flows import Trace, messages
 from .pools import gather, has_held_out
 from .report_page import Section, as_rows
@@ -67,10 +67,8 @@ def about_section(
     teams: pl.DataFrame, sources: Iterable[str | Path], notes: Iterable[str]
 ) -> Section:
     """`sources` stand in where the frame does not say what it was read from."""
-    folders, counts = list(_folders(teams)), []
-    for pool in gather(teams)[0]:
-        name = shape(len(pool.teams), pool.team_size, pool.labels.get("schedule"))
-        counts.append(name + (f" ({more})" if (more := pool.arm.partition(", ")[2]) else ""))
+    folders, pools = list(_folders(teams)), gather(teams)[0]
+    counts = (option_name(pool.columns | {"teams": len(pool.teams)}) for pool in pools)
     times = [datetime.fromtimestamp(e.time, UTC) for each in folders for e in each.events()]
     files = _distinct(teams, "source") or [*map(str, sources)] or _distinct(teams, "folder")
     cost = float(teams["cost"].sum()) if "cost" in teams and not teams["cost"].has_nulls() else 0

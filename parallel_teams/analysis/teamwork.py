@@ -105,7 +105,7 @@ def _arm_names(teams: pl.DataFrame) -> pl.Expr:
     size = pl.format("teams of {}", "team_size")
     return pl.concat_str(size, *varying, *special, separator=", ", ignore_nulls=True)
 
-
+# %% ../../nbs/10_analysis/20_teamwork.ipynb #5ae65bf9
 class TeamworkFrames:
     """The frames of a `Teamwork`."""
 
