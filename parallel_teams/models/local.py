@@ -147,6 +147,7 @@ async def serve_local(profile: Profile) -> AsyncIterator[tuple[Profile, str]]:
         "models.local",
         theirs,
         watchdog=watchdog,
+        defaults={"OMP_WAIT_POLICY": "passive"},
         pass_fds=[theirs],
         stdin=subprocess.PIPE,
         bufsize=0,
