@@ -1,10 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 MODEL ?= tiny
-STEPS ?= 2
 
 .PHONY: setup bubblewrap demo lab export lint drift notebooks test test-docs test-browser test-chaos test-tasks \
-    test-landlock test-container test-formats test-ray test-codex test-agents test-downloads study
+    test-landlock test-container test-formats test-ray test-codex test-agents test-downloads study \
+    model-study
 
 setup: .venv/installed bubblewrap
 
@@ -36,7 +36,7 @@ demo: .venv/demo-installed bubblewrap
 	@$(BIN)/parallel-teams run runs/demo --model "$$MODEL" --teams 2 --team-size 2 \
 	    --max-steps "$$STEPS" --prompts "$$(cat runs/demo/prompts.json)"
 demo: export MODEL := $(MODEL)
-demo: export STEPS := $(STEPS)
+demo: export STEPS := $(or $(STEPS),2)
 
 lab: setup
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/jupyter lab --ServerApp.root_dir=. nbs/lab.ipynb
@@ -48,6 +48,13 @@ study: setup
 	@# The findings read the package's copy of the data.
 	$(MAKE) export
 	$(BIN)/papermill nbs/findings.ipynb runs/findings.ipynb --no-progress-bar -r figure docs/study.png
+
+model-study: .venv/demo-installed bubblewrap
+	@mkdir -p runs
+	$(BIN)/papermill nbs/experiments/model_study.ipynb runs/model_study.ipynb --no-progress-bar \
+	    --stdout-file - -r model "$$MODEL" $(if $(TASK),-r task "$$TASK") \
+	    $(if $(MAX_COST),-p max_cost "$$MAX_COST") $(if $(STEPS),-p steps "$$STEPS") $(if $(OUT),-r out "$$OUT")
+model-study: export MODEL := $(MODEL)
 
 # Run this after editing a notebook.
 export: .venv/installed

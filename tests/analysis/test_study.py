@@ -90,3 +90,30 @@ def test_halving_is_replayed_on_a_run_s_own_teams():
     )
     gains, mirrored = replay_halving(both).setups["halving"]
     assert (gains, -mirrored) == pytest.approx((best_of_eight,) * 2, abs=0.15)
+
+
+def model_study(**parameters):
+    notebook = ROOT / "nbs/experiments/model_study.ipynb"
+    done = papermill.execute_notebook(notebook, "done.ipynb", parameters, progress_bar=False)
+    return "".join(out.get("text", "") for cell in done.cells for out in cell.get("outputs", ()))
+
+
+@pytest.mark.docs
+def test_the_model_study_keeps_to_its_cap_and_goes_on_when_that_is_raised(server):
+    """A script plays here: teammates write two of the demo's functions, and solo agents one."""
+    one = "def unique(items): return [*dict.fromkeys(items)]\n"
+    two = one + "def reverse_words(text): return ' '.join(text.split()[::-1])\n"
+    server.script = lambda r: (
+        [call("submit", answer=two), call("list_posts")]
+        if "post" in r.tools
+        else call("submit", answer=one)
+    )
+    settings = {"api_base": server.settings["api_base"], "price": [0, 500], "max_tokens": 20}
+    plan = {"model": server.settings["model"], "settings": settings, "steps": 2, "repeats": 2}
+
+    assert "did not finish. Raise max_cost" in model_study(**plan, max_cost=0.5)
+    assert len(server.output_tokens) * 0.01 <= 0.5
+    assert "lead over solo: 1 (no spread" in model_study(**plan, max_cost=4)
+    made = pl.read_csv("runs/model_study/model_study.csv")
+    assert made.columns == pl.read_csv(STUDY / "model_study.csv").columns
+    assert made.select("score", "steps", "list_posts").rows() == [(1, 8, 0)] * 2 + [(2, 8, 8)] * 6

@@ -163,3 +163,32 @@ def test_a_target_ends_the_run_and_a_higher_one_continues_it():
     assert pt.resume(run, target=higher, progress=False).best.score >= higher
     with pytest.raises(SetupError, match="remove `target`"):
         search(hill_task(feedback="final"), target=1)
+
+
+def test_a_model_hears_of_broken_python_a_repeat_and_its_last_step(server):
+    server.play(
+        call("edit", path="f.py", old="", new="def f(:\n"),
+        call("submit", answer="x = 1"),
+        call("submit", answer="x = = 2"),
+        call("submit", answer="x = 1"),
+        call("submit", answer="x = 3"),
+    )
+    run = server.run(count_task(verify=lambda s: 1, submit="f.py"), max_steps=5)
+    marks = ("error on line 1", "same files", "last step")
+    assert [[mark for mark in marks if mark in told] for told in results(run)] == [
+        ["error on line 1"],
+        [],
+        ["error on line 1"],
+        ["same files", "last step"],
+        [],
+    ]
+
+
+def test_only_with_notices_is_a_new_leader_asked_to_post(server):
+    server.script = lambda r: (
+        call("bash", command="true") if r.agent else call("submit", answer="1")
+    )
+    for notices in (True, False):
+        run = server.run(count_task(), team_size=2, max_steps=2, notices=notices)
+        asked = ["you lead. Call post" in told for n in (0, 1) for told in results(run, 0, n)]
+        assert asked == [notices, False, False, False]
