@@ -49,11 +49,11 @@ study: setup
 	$(MAKE) export
 	$(BIN)/papermill nbs/findings.ipynb runs/findings.ipynb --no-progress-bar -r figure docs/study.png
 
-model-study: .venv/demo-installed bubblewrap
+model-study: setup
 	@mkdir -p runs
 	$(BIN)/papermill nbs/experiments/model_study.ipynb runs/model_study.ipynb --no-progress-bar \
 	    --stdout-file - -r model "$$MODEL" $(if $(TASK),-r task "$$TASK") \
-	    $(if $(MAX_COST),-p max_cost "$$MAX_COST") $(if $(STEPS),-p steps "$$STEPS") $(if $(OUT),-r out "$$OUT")
+	    $(if $(MAX_COST),-p max_cost "$$MAX_COST") $(if $(STEPS),-p steps "$$STEPS")
 model-study: export MODEL := $(MODEL)
 
 # Run this after editing a notebook.

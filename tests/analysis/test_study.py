@@ -6,7 +6,7 @@ from pathlib import Path
 import papermill
 import polars as pl
 import pytest
-from helpers import ROOT, search
+from helpers import ROOT, call, search
 
 import parallel_teams as pt
 from parallel_teams.analysis.replay import replay_halving
@@ -114,6 +114,6 @@ def test_the_model_study_keeps_to_its_cap_and_goes_on_when_that_is_raised(server
     assert "did not finish. Raise max_cost" in model_study(**plan, max_cost=0.5)
     assert len(server.output_tokens) * 0.01 <= 0.5
     assert "lead over solo: 1 (no spread" in model_study(**plan, max_cost=4)
-    made = pl.read_csv("runs/model_study/model_study.csv")
+    made = pl.read_csv("runs/model_study/*/model_study.csv")
     assert made.columns == pl.read_csv(STUDY / "model_study.csv").columns
     assert made.select("score", "steps", "list_posts").rows() == [(1, 8, 0)] * 2 + [(2, 8, 8)] * 6
