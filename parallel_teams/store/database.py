@@ -239,7 +239,8 @@ class StoredFiles(Mapping[str, File]):
     """The files that a `files` column names, each read from the store when it is asked for."""
 
     def __init__(self, store: Store, index: str) -> None:
-        self._store, self._index = store, json.loads(index)
+        self._store = store
+        self._index: dict[str, tuple[str, bool]] = json.loads(index)
 
     def __getitem__(self, path: str) -> File:
         digest, executable = self._index[path]
