@@ -144,6 +144,7 @@ def stop(folder: str) -> int:
 def hint(folder: str, text: str, team: int | None) -> int:
     """Tell a run's agents something at their next step. A hinted team is marked in the analysis."""
     pt.load(folder).hint(text, team)
+    _print("The agents will read it at their next step.")
     return 0
 
 
@@ -282,16 +283,25 @@ def _parser() -> ArgumentParser:
     add(tasks)
     add(prompts)
     option = add(report)
-    option("scores", nargs="+")
-    option("--out", default="report.html")
-    option("--budget", type=float, default=100)
+    option("scores", nargs="+", help="run folders, folders of them, or score files")
+    option("--out", default="report.html", help="by default report.html")
+    option(
+        "--budget",
+        type=float,
+        default=100,
+        help="what there is to spend, in --unit; by default 100",
+    )
     option("--unit", default="agents", choices=["agents", "dollars", "tokens", "agent_hours"])
-    option("--column", action="append", default=[], metavar="OURS=THEIRS")
-    option("--direction", choices=["max", "min"])
+    option(
+        "--column", action="append", default=[], metavar="OURS=THEIRS", help="as in score=accuracy"
+    )
+    option("--direction", choices=["max", "min"], help="which scores are better")
     option("--floor", type=float, help="the score of a team with no valid submission")
     option("--best-possible", type=float, help="no estimate will pass it")
     option("--latex", metavar="FILE", help="also write the tables to this .tex file")
-    option("--decimal", metavar="MARK")
+    option(
+        "--decimal", metavar="MARK", help="a point or a comma, where the file leaves it in doubt"
+    )
     add(init)("folder", nargs="?", default=".")
     return parser
 

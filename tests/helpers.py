@@ -145,7 +145,7 @@ class ScriptedServer(ThreadingHTTPServer):
         self.script = lambda request: replies[request.step - 1]
 
     def run(self, task, **settings):
-        """Run in this process, which pays for litellm's import only once."""
+        """Run in this process, which pays for the imports only once."""
         return asyncio.run(run_here(task, **self.settings | settings))
 
 

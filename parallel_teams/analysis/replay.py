@@ -79,8 +79,9 @@ class Replay:
     def __repr__(self) -> str:
         spread = " (95% interval {:.2f} to {:.2f})".format(*self.interval) if self.interval else ""
         return (
-            f"Halving gains {self.gain:.2f} standard deviations{spread} over whole runs at equal "
-            f"spend. It loses in {(self.setups['gain'] < 0).sum()} of {len(self.setups)} set-ups."
+            f"Halving's gain over whole runs at equal spend is {self.gain:.2f} standard "
+            f"deviations{spread}. "
+            f"It loses in {(self.setups['gain'] < 0).sum()} of {len(self.setups)} set-ups."
         )
 
 

@@ -43,8 +43,10 @@ _FILTER = "Check the task against the provider's content policy."
 _KEY = "Check the key, and name its variable with api_key_env."
 _NAME = "Check the model's name, and that api_base ends as the server expects (often /v1)."
 _OVERFLOW = (
-    "context (length|size|window)|maximum (model|allowed) length|max_tokens must be at least 1|"
-    "(prompt|input) is too long|exceeds the maximum number of tokens|ContextWindowExceededError"
+    "context (length|size|window|limit)|maximum (model|allowed|input) length|"
+    "max_tokens must be at least 1|(prompt|input)( is)? too long|ContextWindowExceededError|"
+    r"exceeds the maximum number of tokens|input tokens exceed|tokens \+ `max_new_tokens`|"
+    "current length is .* while limit is"
 )
 RULES = [
     Rule(ANY, "insufficient_quota|billing_hard_limit|spend_limit_reached", Fault.FATAL, _CREDIT),
@@ -66,7 +68,7 @@ RULES = [
     Rule({408, 409, 424, 429, 499}, "", Fault.TRANSIENT, _WAIT),
     Rule(ANY, _OVERFLOW, Fault.TOO_LONG, _SHORTEN),
     Rule({400}, "credit balance is too low|API usage limits", Fault.FATAL, _CREDIT),
-    Rule({400}, "content filter|ContentPolicyViolation", Fault.FILTERED, _FILTER),
+    Rule({400}, "content filter|ContentPolicyViolation|safety system", Fault.FILTERED, _FILTER),
     Rule({NO_STATUS, 200, *range(500, 600)}, "", Fault.TRANSIENT, _WAIT),
     Rule(ANY, "", Fault.UNCLEAR, "Correct the model's settings."),
 ]

@@ -223,6 +223,9 @@ def restart(run: Run | str | Path, *, ignore: Iterable[str] = (), **changes: Any
         # An extension that was killed as it started has put teams back in the queue.
         finished = finished and set(run.teams["status"]) <= {Status.FINISHED, Status.PRUNED}
         if not finished or extends(folder.manifest(), changes) or len(frames.stuck_agents(folder)):
+            if not (folder.path / "launch.pickle").exists():
+                why = "A packed copy has none, so resume the folder that it was packed from."
+                raise SetupError(f"A resume needs launch.pickle, which {run.path} lacks. {why}")
             ignored = [ignore] if isinstance(ignore, str) else list(ignore)
             start_runner(folder, lock, json.dumps(changes), json.dumps(ignored))
     return run

@@ -153,7 +153,9 @@ def describe(best: Best) -> str:
     scale, unit = (100 / abs(starter), "%") if manifest.timed and starter else (1, "")
     gain = f"{SIGN[manifest.direction] * (best.score - starter) * scale + 0.0:.3g}{unit}"
     if best.gain_interval and best.gain_interval[0] != best.gain_interval[1]:
-        low, high = (f"{each * scale:.3g}{unit}" for each in best.gain_interval)
+        a_time = manifest.direction == "min" and best.score >= 0  # which cannot fall below zero
+        ends = (min(each, starter) if a_time else each for each in best.gain_interval)
+        low, high = (f"{each * scale:.3g}{unit}" for each in ends)
         claim = f"The gain{over} is" if best.improved else "No gain is shown: it measures"
         return f"{text} {claim} {gain} (95% interval {low} to {high})."
     return f"{text} The gain{over} is {gain}." if best.improved else f"{text} That is no gain."

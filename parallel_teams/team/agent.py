@@ -234,7 +234,8 @@ class Agent(Member):
             yield say("notice.post", agent=new.agent, id=new.id, title=title)
         elif count:
             yield say("notice.posts", count=count, id=next(unread).id)
-        if board.leader == self.number != leader:
+        used_forum = count < forum.count - seen  # it wrote or read one of the new posts
+        if board.leader == self.number != leader and not used_forum:
             yield from (say("notice.share", tool=t) for t in ("post", "publish") if t in self.tools)
         elif board.leader not in (leader, self.number):
             yield say(

@@ -1,4 +1,4 @@
-"""Compaction and cache markers, through litellm against scripted servers."""
+"""Compaction and cache markers against scripted servers."""
 
 import json
 import threading

@@ -1,4 +1,4 @@
-"""The agent loop against a scripted server, through litellm: replies, faults, limits and cost."""
+"""The agent loop against a scripted server: replies, faults, limits and cost."""
 
 import asyncio
 import json

@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from helpers import call
+from helpers import Fault, call
 from providers import Failure, Provider, with_model
 
 from parallel_teams.clock import Caller
@@ -93,6 +93,28 @@ def test_faults_mean_the_same():
         short, long = both_ways(provider, meanings, model="hosted_vllm/qwen", timeout=1)
     assert short == long
     assert len({fault for fault, *_ in short.values()}) >= 4
+
+
+def test_each_wording_of_an_overflow_is_known_both_ways(server):
+    wordings = [
+        "This model's maximum context length is 4096 tokens.",
+        "input length and `max_tokens` exceed context limit",
+        "The input (5000 tokens) is longer than the model's context length (4096 tokens).",
+        "Input tokens exceed the configured limit of 4096 tokens.",
+        "`inputs` tokens + `max_new_tokens` must be <= 4096",
+        "Current length is 5000 while limit is 4096",
+        "The maximum input length is 4096 tokens",
+        "Input too long: 5000 input tokens, limit is 4096",
+    ]
+
+    async def meanings(model):
+        for text in wordings:
+            server.script = lambda request, text=text: Fault(400, text)
+            with pytest.raises(ModelError) as caught:
+                await model.attempt({"messages": HELLO}, 100, 100, Caller())
+            assert caught.value.fault.name == "TOO_LONG", text
+
+    both_ways(server, meanings)
 
 
 def test_a_proxy_is_left_to_litellm(monkeypatch):

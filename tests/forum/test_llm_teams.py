@@ -1,4 +1,4 @@
-"""Teams of scripted agents, through litellm: what they can share, and what they cannot reach."""
+"""Teams of scripted agents: what they can share, and what they cannot reach."""
 
 import json
 import socket

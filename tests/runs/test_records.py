@@ -160,6 +160,8 @@ def test_a_run_of_an_earlier_format_can_be_packed(version):
     copy = pt.load(run.pack("copy"))
     assert copy.teams.drop("folder").equals(run.teams.drop("folder"))
     assert copy.transcript(0, 0) == run.transcript(0, 0)
+    with pytest.raises(ValueError, match="A packed copy has none"):
+        pt.resume(copy, max_steps=99)
 
 
 DAMAGE = {
