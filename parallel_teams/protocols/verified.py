@@ -21,7 +21,7 @@ from ..store.database import StoredFiles
 from ..store.rows import SubmissionRow
 from ..task import ATTACHMENTS
 from ..team.agent import Agent
-from ..team.forum import Body, Headline
+from ..team.forum import PAGE, Body, Headline
 from ..team.toolbox import feedback_of
 from ..verdicts import Invalid, Verdict, beats
 
@@ -57,13 +57,16 @@ def claim_slot(agent: Agent, name: _Name, approach: _Remark) -> str:
     return as_line(claimed=name)
 
 
-def list_slots(agent: Agent) -> str:
-    """List the slots that are taken, with each one's holder and approach."""
-    lines = (
+def list_slots(agent: Agent, after: After = None) -> str:
+    """List the taken slots, with each one's holder and approach. `after` skips that many."""
+    claims, end = agent.notes("claim"), (after or 0) + PAGE
+    lines = [
         as_line(name=claim["name"], holder=claim["agent"], approach=claim["approach"])
-        for claim in agent.notes("claim")
-    )
-    return "\n".join(lines) or "No slots are taken."
+        for claim in claims[after:end]
+    ]
+    if end < len(claims):
+        lines.append(f"{len(claims) - end} slots follow. Go on with list_slots after={end}.")
+    return "\n".join(lines) or f"No {'more ' * bool(claims)}slots are taken."
 
 # %% ../../nbs/05_forum/09_verified.ipynb #52dd9760
 def publish(agent: Agent, title: Headline, body: Body) -> str:

@@ -10,7 +10,7 @@ import tracemalloc
 from contextlib import closing
 
 import pytest
-from helpers import ROOT, count_task
+from helpers import ROOT, count_task, search
 
 import parallel_teams as pt
 from parallel_teams.clock import TeamClock
@@ -42,6 +42,27 @@ def test_the_pages_of_a_busy_forum_say_how_to_reach_every_post():
             assert await reader("list_posts", after=10**30, best=best) == "No posts."
 
     asyncio.run(pt.rehearse(forum.PROTOCOL, 2, script, count_task(direction="min", floor=999)))
+
+
+def test_slots_come_in_pages_and_a_taken_name_is_refused_beyond_the_first():
+    async def script(holder, reader):
+        for n in range(60):
+            await holder("claim_slot", name=f"slot {n}", approach="a")
+        first, rest = await reader("list_slots"), await reader("list_slots", after=50)
+        assert first.count("holder") == 50
+        assert first.endswith("list_slots after=50.")
+        assert [json.loads(line)["name"] for line in rest.split("\n")] == [
+            f"slot {n}" for n in range(50, 60)
+        ]
+        assert await reader("list_slots", after=10**30) == "No more slots are taken."
+        assert "taken by agent 0" in await reader("claim_slot", name="Slot 59", approach="b")
+
+    asyncio.run(pt.rehearse(verified.PROTOCOL, 2, script))
+
+
+def test_every_search_agent_of_a_large_team_gets_a_slot_in_its_first_step():
+    run = search("groundwater", team_size=70, protocol="verified", max_steps=1)
+    assert sorted(run.journal.filter(kind="claim")["agent"]) == [*range(70)]
 
 
 def test_a_failure_is_not_among_the_best_findings():
