@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import until
+from helpers import ROOT, search, until
 
 import parallel_teams as pt
 from parallel_teams.cli import main
@@ -40,6 +40,15 @@ def test_init_run_verify_and_report():
     cli("report", "[a]", "--budget", "4")
     assert "teams of 2" in Path("report.html").read_text()
     assert "groundwater" in cli("tasks")
+
+
+def test_a_patch_is_printed_only_if_it_can_be_read(capsys):
+    run = search(ROOT / "data/example_task", max_steps=30)
+    patch = run.path / "best.patch"
+    for text, shown in (("+x\n", True), ("+x\n" * 101, False), ("+" + "x" * 500, False)):
+        patch.write_text(text)
+        main(["status", str(patch.parent)])
+        assert ("+x" in capsys.readouterr().out) == shown
 
 
 def test_a_run_is_stopped_from_another_terminal():
