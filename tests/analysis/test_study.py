@@ -1,6 +1,7 @@
-"""The study's data is what its notebook makes. The players are search agents."""
+"""The study's data is what its notebooks make. The sweeps' players are search agents."""
 
 import json
+import re
 from pathlib import Path
 
 import papermill
@@ -117,3 +118,15 @@ def test_the_model_study_keeps_to_its_cap_and_goes_on_when_that_is_raised(server
     made = pl.read_csv("runs/model_study/*/model_study.csv")
     assert made.columns == pl.read_csv(STUDY / "model_study.csv").columns
     assert made.select("score", "steps", "list_posts").rows() == [(1, 8, 0)] * 2 + [(2, 8, 8)] * 6
+
+
+@pytest.mark.docs
+def test_the_manual_gives_the_intervals_of_the_shipped_model_study():
+    printed = model_study(results=str(STUDY / "model_study.csv"))
+    section = (ROOT / "docs/study.md").read_text().partition("## A real model")[2]
+    exact, rounded = (
+        [float(n) for found in re.findall(r"(\S+) \((\S+\d) to (\S+\d)\)", text) for n in found]
+        for text in (printed, section.replace("\N{MINUS SIGN}", "-"))
+    )
+    assert len(exact) == 21
+    assert rounded == pytest.approx(exact, abs=0.051)
