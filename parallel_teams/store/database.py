@@ -137,6 +137,9 @@ class Store:
         with nullcontext() if self._batching else self._db:
             for row in rows:
                 self._db.execute(_INSERTS[type(row)], tuple(vars(row).values()))
+                if isinstance(row, BlobRow):
+                    # A cached statement keeps a copy of its last values. This one adds no row.
+                    self._db.execute(_INSERTS[BlobRow], (row.digest, b""))
 
     @contextmanager
     def batch(self) -> Iterator[None]:

@@ -9,6 +9,7 @@ import shutil
 import tracemalloc
 from contextlib import closing
 
+import psutil
 import pytest
 from helpers import ROOT, count_task, search
 
@@ -17,6 +18,7 @@ from parallel_teams.clock import TeamClock
 from parallel_teams.protocols import forum, verified
 from parallel_teams.store import queries
 from parallel_teams.store.database import Store
+from parallel_teams.store.rows import BlobRow
 from parallel_teams.team.forum import Forum
 
 
@@ -135,3 +137,12 @@ def test_submissions_that_wait_for_the_verifier_are_not_held_in_memory():
     for agents in (2, 12):
         asyncio.run(pt.rehearse(pt.Protocol(name="alone"), agents, script, task))
     assert peaks[1] < peaks[0] + 2 * size
+
+
+def test_an_open_store_keeps_no_copy_of_the_last_file_that_it_was_given(tmp_path):
+    blob, process = BlobRow.of(b"x" * 40_000_000), psutil.Process()
+    with closing(Store.create(tmp_path / "db")) as store:
+        before = process.memory_info().rss
+        store.append(blob)
+        assert process.memory_info().rss - before < len(blob.content) / 2
+        assert store.select(BlobRow, "") == [blob]
