@@ -137,6 +137,7 @@ FOREIGN_NAMES = {
     "lean.md": {"Classical.choice", "Quot.sound", "TPIL.Exam.Exam02", "debug.skipKernelTC"},
     "openevolve.md": {"evaluator.timeout", "prompt.system_message"},
     "repositories.md": {"importlib.metadata"},
+    "settings.md": {"model.NAME"},
     "tasks.md": {"verify.holdout"},
     "speed.md": {"litellm.acompletion"},
 }
