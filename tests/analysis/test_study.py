@@ -112,6 +112,8 @@ def test_the_model_study_keeps_to_its_cap_and_goes_on_when_that_is_raised(server
     settings = {"api_base": server.settings["api_base"], "price": [0, 500], "max_tokens": 20}
     plan = {"model": server.settings["model"], "settings": settings, "steps": 2, "repeats": 2}
 
+    with pytest.raises(papermill.PapermillExecutionError, match="greater than 0"):
+        model_study(**plan, max_cost=0)
     assert "did not finish. Raise max_cost" in model_study(**plan, max_cost=0.5)
     assert len(server.output_tokens) * 0.01 <= 0.5
     assert "lead over solo: 1 (no spread" in model_study(**plan, max_cost=4)
