@@ -77,13 +77,13 @@ class VerifiedPolicy(ForumPolicy):
     async def look(self) -> None:
         if self.speciality is None:
             listing = await self.call("list_slots")
-            taken = {slot["name"] for slot in lines_of(listing)}
-            families = self.rng.spawn(1)[0].permutation(max(len(self.low), self.agent.team.size))
-            mine = next(number for number in families if f"family {number}" not in taken)
-            if (
-                "slots follow" in listing
-            ):  # rather than read on, it takes a name that nobody else would
-                mine = len(families) + self.agent.number
+            count = max(len(self.low), self.agent.team.size)
+            if "slots follow" in listing:
+                mine = count + self.agent.number  # nobody else takes it, so it need not read on
+            else:
+                taken = {slot["name"] for slot in lines_of(listing)}
+                families = self.rng.spawn(1)[0].permutation(count)
+                mine = next(number for number in families if f"family {number}" not in taken)
             approach = f"Move {list(self.task.space)[mine % len(self.low)]} in every step."
             await self.call("claim_slot", name=f"family {mine}", approach=approach)
         await super().look()
