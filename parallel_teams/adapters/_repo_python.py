@@ -54,28 +54,31 @@ def _group(groups: dict[str, list[Any]], name: str, project: str) -> Iterator[st
         else:
             yield item
 
+# %% ../../nbs/08_adapters/24_repo_python.ipynb #d19e6a84
+def _requirement(name: str, wanted: Any) -> str:
+    from poetry.core.constraints.version import VersionUnion  # slow to import
+    from poetry.core.factory import Factory
 
-def _range(version: str) -> str:
-    """Poetry's `^1.2` and `~1.2` become pip's ranges."""
-    if found := re.fullmatch(r"([\^~])\s*((\d+(?:\.\d+)*)\S*)", version):
-        parts = found[3].split(".")
-        keep = 2 if found[1] == "~" or parts[0] == "0" else 1
-        return f">={found[2]},=={'.'.join(parts[:keep])}.*"
-    return "==" * version[:1].isdigit() + version.removeprefix("*")
+    if isinstance(wanted, dict):  # `_from_elsewhere` deals with folders and addresses
+        kept = {"version", "extras", "python", "platform", "markers"}
+        wanted = {key: wanted[key] for key in kept & set(wanted)}
+    try:
+        found = Factory.create_dependency(name, wanted)
+        if isinstance(found.constraint, VersionUnion) and "||" in found.to_pep_508():
+            found.constraint = found.constraint.ranges[-1]
+        return found.to_pep_508()
+    except Exception as error:  # its parsers' errors share no other base
+        raise SetupError(
+            f"pyproject.toml has {name} = {wanted!r}, which Poetry cannot read. Correct it, or "
+            "list the packages in `requirements`."
+        ) from error
 
 
 def _poetry(table: dict[str, Any]) -> Iterator[str]:
     for name, given in table.items():
         for wanted in given if isinstance(given, list) else [given]:
-            if name == "python" or _at(wanted, "optional"):
-                continue
-            version = _range(wanted if isinstance(wanted, str) else _at(wanted, "version", "*"))
-            extras = f"[{','.join(names)}]" if (names := _at(wanted, "extras")) else ""
-            pythons = re.findall(r"([<>=!~]+)\s*([\d.*]+)", _range(_at(wanted, "python", "")))
-            markers = [f"python_version {sign} '{number}'" for sign, number in pythons]
-            markers += [f"sys_platform == '{os}'" for os in [_at(wanted, "platform")] if os]
-            markers += [f"({text})" for text in [_at(wanted, "markers")] if text]
-            yield name + extras + version + f"; {' and '.join(markers)}" * bool(markers)
+            if name != "python" and not _at(wanted, "optional"):
+                yield _requirement(name, wanted)
 
 
 def _from_elsewhere(toml: dict[str, Any]) -> set[str]:
@@ -88,7 +91,7 @@ def _from_elsewhere(toml: dict[str, Any]) -> set[str]:
         for table in tables
         for name, given in table.items()
         for wanted in (given if isinstance(given, list) else [given])
-        if any(_at(wanted, key) for key in ("path", "git", "url", "source"))
+        if any(_at(wanted, key) for key in ("path", "file", "git", "url", "source"))
     ]
     return set(map(_name, [*names, *_at(toml, "tool.uv.sources", {})]))
 

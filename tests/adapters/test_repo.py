@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 from helpers import call, results
+from packaging.requirements import Requirement
 from repos import SOLVER, UNITTEST, commit, contents, git, make_repo, solver_task
 
 import parallel_teams as pt
@@ -303,11 +304,11 @@ def test_the_launchers_environment_serves_real_pytest_and_hides_this_package():
         ),
         (
             {"pyproject.toml": "[tool.poetry.dependencies]\npython='^3.9'\na='^0.4.1'"},
-            ["a>=0.4.1,==0.4.*"],
+            ["a (>=0.4.1,<0.5.0)"],
         ),
         (
             {"pyproject.toml": "[tool.poetry.dependencies.a]\nversion='^1.0b1'\npython='<3.9'"},
-            ["a>=1.0b1,==1.*; python_version < '3.9'"],
+            ['a (>=1.0b1,<2.0) ; python_version < "3.9"'],
         ),
         (
             {"pyproject.toml": "tool.setuptools.dynamic.dependencies.file=['a.in']", "a.in": "a"},
@@ -325,6 +326,30 @@ def test_dependencies_are_read_from_the_usual_files(files, wanted):
     write_files(Path(), {name: File(text.encode()) for name, text in files.items()})
     assert dependencies(Path(), []) == wanted
     assert sum("pytest" in each.lower() for each in dependencies(Path(), ["pytest -q"])) == 1
+
+
+@pytest.mark.parametrize(
+    ("given", "wanted"),
+    [
+        ("'^0.0.3'", "a>=0.0.3,<0.0.4"),
+        ("'^1 || ^3'", "a>=3,<4"),
+        ("'>=1.2 <2'", "a>=1.2,<2"),
+        ("'=1.2'", "a==1.2"),
+        ("'^1.2, !=1.4'", "a>=1.2,<2,!=1.4"),
+        ("{platform = '!=win32', extras = ['b']}", "a[b]; sys_platform != 'win32'"),
+        ("{python = '<3.11.2'}", "a; python_full_version < '3.11.2'"),
+    ],
+)
+def test_poetry_s_constraints_keep_their_meaning_for_pip(given, wanted):
+    Path("pyproject.toml").write_text(f"tool.poetry.dependencies.a = {given}")
+    assert list(map(Requirement, dependencies(Path(), []))) == [Requirement(wanted)]
+
+
+@pytest.mark.parametrize("given", ["'latest'", "3", "{markers = 'junk'}"])
+def test_a_constraint_that_poetry_cannot_read_is_named(given):
+    Path("pyproject.toml").write_text(f"tool.poetry.dependencies.ours = {given}")
+    with pytest.raises(SetupError, match=r"has ours = .*Poetry cannot read"):
+        dependencies(Path(), [])
 
 
 def test_any_task_can_name_a_requirements_file(task_folder):
@@ -368,6 +393,7 @@ def test_a_test_file_that_cannot_be_imported_leaves_the_others_counted():
     "toml",
     [
         "tool.poetry.dependencies.ours = {path = '../ours'}",
+        "tool.poetry.dependencies.ours = {file = 'ours.whl'}",
         "project.dependencies = ['Ours']\ntool.uv.sources.ours = {git = 'https://example.org/a'}",
     ],
 )
