@@ -2203,6 +2203,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                              'parallel_teams/sandboxes/none.py'),
                                                'parallel_teams.sandboxes.none.Unconfined.check': ( '03_sandboxes/none.html#unconfined.check',
                                                                                                    'parallel_teams/sandboxes/none.py'),
+                                               'parallel_teams.sandboxes.none.Unconfined.prepare': ( '03_sandboxes/none.html#unconfined.prepare',
+                                                                                                     'parallel_teams/sandboxes/none.py'),
                                                'parallel_teams.sandboxes.none.Unconfined.start': ( '03_sandboxes/none.html#unconfined.start',
                                                                                                    'parallel_teams/sandboxes/none.py')},
             'parallel_teams.schedule': { 'parallel_teams.schedule.Cut': ('01_core/schedule.html#cut', 'parallel_teams/schedule.py'),

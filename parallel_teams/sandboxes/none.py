@@ -27,6 +27,11 @@ class Unconfined(Sandbox):
             stacklevel=1,
         )
 
+    def prepare(self) -> None:
+        """A verifier's worker does not repeat the warning of the process that started it."""
+        super().check()
+        self.install()
+
     def start(
         self, command: Sequence[str], workspace: Path, control: Path | None = None, **pipes: Any
     ) -> subprocess.Popen[Any]:

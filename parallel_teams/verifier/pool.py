@@ -193,7 +193,8 @@ def verify(
         raise SetupError(f"{path} is not a folder. Give the folder that holds {task.submit[0]}.")
     confined = make_sandbox(sandbox, task, task.verifier)
 
-    if task.verifier.gpus:  # or the worker would wait for ever for a lease
+    # Without a GPU the worker would wait for ever for a lease. Without a sandbox this warns.
+    if task.verifier.gpus or sandbox == "none":
         confined.check()
 
     async def score() -> Verdict:

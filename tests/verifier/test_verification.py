@@ -208,6 +208,14 @@ def test_a_program_sees_no_hidden_data_and_keeps_its_files_between_runs(task_fol
     assert "tok-93817" not in verdict.feedback
 
 
+def test_the_caller_warns_of_no_sandbox_and_the_worker_does_not_repeat_it(capfd):
+    task = count_task(verify=lambda submission: submission.run("exit 3").returncode)
+    Path("answer.json").write_text("1")
+    with pytest.warns(UserWarning, match="runs as you"):
+        assert pt.verify(task, ".", sandbox="none").score == 3
+    assert "runs as you" not in capfd.readouterr().err
+
+
 def test_programs_that_misbehave():
     def verify(submission):
         big = "x" * 3_000_000
