@@ -6,6 +6,7 @@
 __all__ = ['INTERVAL', 'Quota', 'Contents', 'QuotaMonitor']
 
 # %% ../../nbs/03_sandboxes/01_quotas.ipynb #25adb5d4
+import math
 import os
 import re
 import shutil
@@ -106,6 +107,7 @@ class QuotaMonitor:
         self._most_free, self._next_walk = free, started + 5 * (time.monotonic() - started)
         self.over_on_disk = self._used_mb > limit
         if self.over_on_disk and (before <= limit or self._used_mb > before + limit / 20):
+            self._used_mb = math.inf  # what it writes until the kill lands is not new growth
             return f"its workspace passed {limit} MB; delete files before writing large ones"
         return None
 

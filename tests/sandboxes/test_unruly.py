@@ -8,6 +8,7 @@ import pytest
 from helpers import call, count_task, hill_task, processes_with, results, search, unique_seconds
 
 import parallel_teams as pt
+from parallel_teams.sandboxes._quotas import Quota, QuotaMonitor
 
 SMALL = {"processes": 30, "memory_mb": 100, "disk_mb": 20}
 HOG = 'import time; x = b"x" * 60_000_000; time.sleep(60)'
@@ -23,7 +24,7 @@ def test_each_misdeed_costs_its_agent_one_step_and_no_other_agent_anything(serve
     nap = unique_seconds()
     misdeeds = {
         **{command.replace("NAP", nap): why for command, why in FLOODS.items()},
-        "head -c 30M /dev/zero > huge": "exit code 153",
+        "truncate -s 30M huge": "exit code 153",  # sparse, or it would fill the workspace too
         "yes": "cut from the middle",
         "head -c 1M /dev/urandom; printf '\\0\\377'": "cut from the middle",
         "read -p 'Name? ' name || cat": "exit code 0",
@@ -61,6 +62,20 @@ def test_a_workspace_that_is_over_takes_small_files_only_until_it_is_cleared(ser
     assert "passed 20 MB" in killed
     assert "exit code 153" in refused
     assert allowed.startswith("[exit code 0]")
+
+
+def test_what_was_written_before_a_kill_does_not_cause_a_second(tmp_path):
+    monitor = QuotaMonitor(Quota(disk_mb=1), tmp_path)
+
+    def breach_after_writing(name):
+        (tmp_path / name).write_bytes(os.urandom(2 * 2**20))
+        monitor._most_free, monitor._next_walk = 2**62, 0  # a measurement is due
+        return monitor._disk_breach()
+
+    assert "passed 1 MB" in breach_after_writing("first")
+    assert breach_after_writing("between the measurement and the kill") is None
+    assert monitor.over_on_disk
+    assert "passed 1 MB" in breach_after_writing("by a later command")
 
 
 def test_a_submission_past_the_size_limit_is_invalid_and_not_stored(server, task):
