@@ -3,11 +3,13 @@
 import os
 import re
 import time
+from types import SimpleNamespace
 
 import pytest
 from helpers import call, count_task, hill_task, processes_with, results, search, unique_seconds
 
 import parallel_teams as pt
+from parallel_teams.sandboxes import _quotas
 from parallel_teams.sandboxes._quotas import Quota, QuotaMonitor
 
 SMALL = {"processes": 30, "memory_mb": 100, "disk_mb": 20}
@@ -76,6 +78,15 @@ def test_what_was_written_before_a_kill_does_not_cause_a_second(tmp_path):
     assert breach_after_writing("between the measurement and the kill") is None
     assert monitor.over_on_disk
     assert "passed 1 MB" in breach_after_writing("by a later command")
+
+
+def test_a_full_workspace_is_found_though_the_free_space_never_fell(tmp_path, monkeypatch):
+    (tmp_path / "big").write_bytes(os.urandom(2 * 2**20))
+    monitor = QuotaMonitor(Quota(disk_mb=1), tmp_path)
+    assert monitor._disk_breach() is None
+    later, monitor._most_free = time.monotonic() + 31, 0
+    monkeypatch.setattr(_quotas, "time", SimpleNamespace(monotonic=lambda: later))
+    assert "passed 1 MB" in monitor._disk_breach()
 
 
 def test_a_submission_past_the_size_limit_is_invalid_and_not_stored(server, task):
