@@ -138,7 +138,8 @@ def test_a_token_is_one_agent_of_one_team(server, task):
             for address in (url, url.replace("mcp", "v1/responses"))
             for headers in ({}, {"Authorization": "Bearer 0"})
         ]
-        commands = " ".join(word for p in psutil.process_iter() for word in p.cmdline())
+        listed = psutil.process_iter(["cmdline"])
+        commands = " ".join(word for p in listed for word in p.info["cmdline"] or [])
         return {"variables": found, "codes": codes, "public": commands + config}
 
     def script(request):

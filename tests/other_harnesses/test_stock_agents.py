@@ -6,6 +6,7 @@ import os
 import re
 import signal
 import threading
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -36,7 +37,12 @@ def user(server, tmp_path, monkeypatch):
     server.settings |= {"api_key_env": "PROVIDER_KEY", "price": (2, 10)}
     yield
     assert not any("OWN NOTES" in request.text for request in server.requests)
-    until(lambda: not [p for p in psutil.Process().children(True) if p.name() == "bwrap"])
+
+    def no_sandbox_is_left():
+        with suppress(psutil.NoSuchProcess):  # one ended just now, so look again
+            return all(p.name() != "bwrap" for p in psutil.Process().children(True))
+
+    until(no_sandbox_is_left)
 
 
 def test_each_kind_edits_a_repository_and_builds_on_the_post_of_the_one_before(server):

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import threading
 import time
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 import psutil
@@ -54,7 +54,8 @@ def test_sigterm_to_every_process_during_final_scoring_loses_no_score():
     until(gate.read_text)
     runner = psutil.Process(run.pid)
     for process in (runner, *runner.children(recursive=True)):
-        process.terminate()
+        with suppress(psutil.NoSuchProcess):
+            process.terminate()
     gate.unlink()
     pt.resume(run.wait(progress=False), progress=False)
     assert run.teams.select("status", "score", "holdout_score").row(0) == ("finished", 7, 7)

@@ -361,7 +361,8 @@ def test_kills_in_the_first_launch_and_in_final_only_scoring_lose_no_score(serve
     with subprocess.Popen([sys.executable, "-c", f"{code}; pt.start(t, **s)"]) as launcher:
         until(lambda: Path("run/run.lock").exists() and Path("run/run.lock").read_text())
         for process in (launcher, *psutil.Process(launcher.pid).children(recursive=True)):
-            process.kill()
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
     until(lambda: pt.load("run").status == "dead")
 
     run = restart("run")

@@ -7,7 +7,7 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 import polars as pl
@@ -111,7 +111,9 @@ def stuck_run():
 
 
 def gone(processes):
-    return not any(p.is_running() and p.status() != psutil.STATUS_ZOMBIE for p in processes)
+    with suppress(psutil.NoSuchProcess):
+        return not any(p.is_running() and p.status() != psutil.STATUS_ZOMBIE for p in processes)
+    return gone(processes)  # one ended just now
 
 
 def test_sigterm_is_a_stop_that_does_not_wait_for_a_stuck_verifier():
