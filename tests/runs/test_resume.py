@@ -424,7 +424,7 @@ def test_twenty_kills_and_a_flaky_provider_lose_nothing(server):
 
     assert set(run.agents.select("steps", "stop_reason").rows()) == {(120, "max_steps")}
     assert run.steps.select("team", "agent", "step").n_unique() == 9 * 120
-    submissions, posts, interrupted = run.submissions, run.posts, 0
+    submissions, posts, interrupted, died = run.submissions, run.posts, 0, 0
     assert submissions["score"].is_unique().all()
     assert posts["title"].is_unique().all()
     for team, agent in run.agents.select("team", "agent").rows():
@@ -441,13 +441,15 @@ def test_twenty_kills_and_a_flaky_provider_lose_nothing(server):
             number = json.loads(reply["tool_calls"][1]["function"]["arguments"])["answer"]
             ran, scored, posted = (message["content"] for message in told)
             interrupted += "interrupted" in posted
-            assert number in log or "interrupted" in ran
+            died += "the shell died" in ran
+            assert number in log or "interrupted" in ran or "the shell died" in ran
             if "interrupted" not in scored:
                 assert json.loads(scored)["score"] == int(number)
                 assert float(number) in scores
             if "interrupted" not in posted:
                 assert titles[json.loads(posted.split("\n")[0])["id"]] == number
     assert interrupted > 5
+    assert died <= 6  # the one SIGTERM to every process also reaches the live agents' shells
     assert set(submissions["status"]) == {"valid"}
     assert not [
         event for _, store in stores(RunFolder(run.path)) for event in store.owed_submissions()
