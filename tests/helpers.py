@@ -6,6 +6,7 @@ import re
 import sys
 import threading
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -187,6 +188,16 @@ def until(condition, seconds=60):
 
 def processes_with(word):
     return [p for p in psutil.process_iter(["cmdline"]) if word in (p.info["cmdline"] or [])]
+
+
+def signal_tree(pid, number):
+    """Signal a process, and then those below it that have not ended meanwhile."""
+    parent = psutil.Process(pid)
+    below = parent.children(recursive=True)
+    parent.send_signal(number)
+    for process in below:
+        with suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
 
 
 def unique_seconds():

@@ -4,16 +4,17 @@ import asyncio
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import threading
 import time
-from contextlib import closing, suppress
+from contextlib import closing
 from pathlib import Path
 
 import psutil
 import pytest
-from helpers import ROOT, call, count_task, hill_task, until
+from helpers import ROOT, call, count_task, hill_task, signal_tree, until
 
 import parallel_teams as pt
 from parallel_teams.runs import folder as run_folder
@@ -52,10 +53,7 @@ def test_sigterm_to_every_process_during_final_scoring_loses_no_score():
         hill_task(verify=verify, feedback="final"), harness="search", max_steps=1, out="run"
     )
     until(gate.read_text)
-    runner = psutil.Process(run.pid)
-    for process in (runner, *runner.children(recursive=True)):
-        with suppress(psutil.NoSuchProcess):
-            process.terminate()
+    signal_tree(run.pid, signal.SIGTERM)
     gate.unlink()
     pt.resume(run.wait(progress=False), progress=False)
     assert run.teams.select("status", "score", "holdout_score").row(0) == ("finished", 7, 7)

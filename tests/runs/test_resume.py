@@ -18,7 +18,7 @@ import papermill
 import polars as pl
 import psutil
 import pytest
-from helpers import ROOT, Fault, call, count_task, hill_task, results, search, until
+from helpers import ROOT, Fault, call, count_task, hill_task, results, search, signal_tree, until
 
 import parallel_teams as pt
 from parallel_teams.runs.folder import RunFolder
@@ -295,10 +295,7 @@ def test_the_same_notebook_picks_up_where_it_was():
 
 def end_as_a_batch_system_does(run):
     """SIGTERM to every process of the run, and SIGKILL a moment later."""
-    runner = psutil.Process(run.pid)
-    for process in (runner, *runner.children(recursive=True)):
-        with suppress(psutil.NoSuchProcess):
-            process.terminate()
+    signal_tree(run.pid, signal.SIGTERM)
     time.sleep(1)
     kill(run)
 
@@ -360,9 +357,7 @@ def test_kills_in_the_first_launch_and_in_final_only_scoring_lose_no_score(serve
     code = "import pickle, parallel_teams as pt; t, s = pickle.load(open('job', 'rb'))"
     with subprocess.Popen([sys.executable, "-c", f"{code}; pt.start(t, **s)"]) as launcher:
         until(lambda: Path("run/run.lock").exists() and Path("run/run.lock").read_text())
-        for process in (launcher, *psutil.Process(launcher.pid).children(recursive=True)):
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
+        signal_tree(launcher.pid, signal.SIGKILL)
     until(lambda: pt.load("run").status == "dead")
 
     run = restart("run")
