@@ -230,13 +230,13 @@ class RunFolder:
         self.team(team).mkdir(parents=True, exist_ok=True)
         return Store.create(self.store(team))
 
-    def logs(self, with_rows: bool = False) -> list[int]:
-        """The teams whose stores have a write-ahead log beside them."""
-        found = []
+    def has_rows_in_a_log(self) -> bool:
+        """Whether a copy of the team.db files alone would lose something."""
         for log in self.path.glob("teams/*/team.db-wal"):
-            with suppress(OSError, ValueError):  # it goes when its store is closed
-                found += [int(log.parent.name)] * bool(log.stat().st_size or not with_rows)
-        return found
+            with suppress(OSError):  # it goes when its store is closed
+                if log.stat().st_size:
+                    return True
+        return False
 
     def check_free(self) -> None:
         if (self.path / "run.json").exists():

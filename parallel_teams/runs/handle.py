@@ -167,7 +167,7 @@ def run_warnings(folder: RunFolder) -> Iterator[str]:
     found, damaged = frames.read_stores(folder, summaries.verifier_errors)
     if damaged:
         yield f"Teams {list(damaged)} count as failed. {next(iter(damaged.values()))}"
-    if status in (Status.FINISHED, Status.STOPPED) and folder.logs(with_rows=True):
+    if status in (Status.FINISHED, Status.STOPPED) and folder.has_rows_in_a_log():
         yield "Some rows are still in a team.db-wal file. To copy this run, use its `pack`."
     if errors := [text for texts in found.values() for text in texts]:
         yield f"The verifier itself broke {len(errors)} times. The first:\n{errors[0]}"

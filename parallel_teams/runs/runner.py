@@ -91,11 +91,17 @@ def _endings(folder: RunFolder) -> list[Ending]:
 FOLD_SECONDS = 10
 
 
+def _writes_ahead(path: Path) -> bool:
+    with suppress(sqlite3.Error, SetupError), closing(Store(path)) as store:  # missing or damaged
+        return store.rows("PRAGMA journal_mode") == [("wal",)]
+    return False
+
+
 async def _fold_logs(folder: RunFolder, seconds: float) -> None:
-    deadline = time.monotonic() + seconds
-    while teams := folder.logs():
+    teams, deadline = list(range(len(folder.manifest().teams))), time.monotonic() + seconds
+    while teams := [team for team in teams if _writes_ahead(folder.store(team))]:
         for team in teams:
-            with suppress(sqlite3.Error, SetupError):  # the disk is full, or the store is damaged
+            with suppress(sqlite3.Error, SetupError):  # the disk is full
                 folder.open_store(team).close()
         if time.monotonic() > deadline:
             return

@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import signal
+import sqlite3
 import subprocess
 import sys
 import threading
@@ -18,6 +19,7 @@ from helpers import ROOT, call, count_task, hill_task, signal_tree, until
 
 import parallel_teams as pt
 from parallel_teams.runs import folder as run_folder
+from parallel_teams.runs import runner
 from parallel_teams.runs.folder import RunFolder
 from parallel_teams.runs.handle import run_warnings
 from parallel_teams.runs.launch import restart, start_or_resume
@@ -119,6 +121,17 @@ def test_a_run_ends_with_whole_stores_though_a_reader_was_in_the_middle_of_one()
     reader.join()
     assert [file.name for file in path.parent.glob("team.db*")] == ["team.db"]
     assert run.teams.select("status", "steps").row(0) == ("finished", 3)
+
+
+def test_a_store_is_folded_though_its_log_went_with_its_last_reader(sample):
+    """The reader leaves after it has held up the fold, and before the writer has closed."""
+    folder = RunFolder(sample.path)
+    with closing(sqlite3.connect(folder.store(0))) as writer:
+        writer.execute("PRAGMA journal_mode = WAL")
+    assert [file.name for file in folder.team(0).glob("team.db*")] == ["team.db"]
+    asyncio.run(runner._fold_logs(folder, 10))
+    assert sample.teams["status"][0] == "finished"  # in write-ahead mode, this makes a new log
+    assert [file.name for file in folder.team(0).glob("team.db*")] == ["team.db"]
 
 
 def leave_a_step_in_the_log(run):

@@ -449,7 +449,7 @@ def test_twenty_kills_and_a_flaky_provider_lose_nothing(server):
     assert not [
         event for _, store in stores(RunFolder(run.path)) for event in store.owed_submissions()
     ]
-    assert not RunFolder(run.path).logs()
+    assert not list(run.path.glob("teams/*/team.db-*"))
     assert (posts["id"] == posts.select(pl.col("id").cum_count().over("team"))["id"]).all()
 
     answered = [request for request in served if request.agent is not None]
