@@ -43,8 +43,9 @@ def check_machine(task: Task, settings: Settings, gpus: Sequence[Gpu] = ()) -> N
     """`gpus` are those of one agent, where a cluster hands them out."""
     for module in _harness_modules(settings):
         module.check(task, settings)
-    make_sandbox(settings.sandbox, task, task).holding(gpus).check()
+    (for_agents := make_sandbox(settings.sandbox, task, task)).holding(gpus).check()
     make_sandbox(settings.sandbox, task, task.verifier).check()
+    for_agents.announce()
 
 # %% ../../nbs/09_runs/14_backend.ipynb #e7db683d
 @asynccontextmanager

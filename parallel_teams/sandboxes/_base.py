@@ -104,6 +104,9 @@ class Sandbox(ABC):
                 "are ours. Use a machine that has them."
             )
 
+    def announce(self) -> None:  # noqa: B027 (most kinds have nothing to add)
+        """Tell the user what this kind does not protect. Its launcher does so, and no worker."""
+
     def holding(self, gpus: Sequence[Gpu]) -> Self:
         """The same recipe, kept to these GPUs if there are any."""
         if not gpus:

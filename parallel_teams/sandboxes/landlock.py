@@ -141,7 +141,9 @@ class Landlock(OnThisMachine):
             )
             cure = f"`parallel-teams doctor` has the cures. {NO_SANDBOX}"
             raise SetupError(f"{who} start a sandbox here: {trouble}\n{cure}")
-        if self.needs is self.task:  # each verifier's worker checks its own sandbox again
+
+    def announce(self) -> None:
+        if abi():
             _announce(abi(), self.chosen_by_auto)
 
     def trouble(self) -> str:

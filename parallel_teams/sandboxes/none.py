@@ -19,18 +19,12 @@ class Unconfined(Sandbox):
     name = "none"
     honours = frozenset({"network", "gpus", "environment"})
 
-    def check(self) -> None:
-        super().check()
+    def announce(self) -> None:
         warnings.warn(
             'sandbox="none": agents\' code runs as you. It can read hidden task data, keys and '
             "other teams' work, change your files and use the network.",
             stacklevel=1,
         )
-
-    def prepare(self) -> None:
-        """A verifier's worker does not repeat the warning of the process that started it."""
-        super().check()
-        self.install()
 
     def start(
         self, command: Sequence[str], workspace: Path, control: Path | None = None, **pipes: Any

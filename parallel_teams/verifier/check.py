@@ -263,6 +263,7 @@ def check_task(
     """
     task = load_task(task)
     (confined := make_sandbox(sandbox, task, task.verifier)).check()
+    confined.announce()
     files = _starter(make_sandbox(sandbox, task, task), starter)
 
     async def examine() -> list[Finding]:

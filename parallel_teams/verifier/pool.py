@@ -192,10 +192,9 @@ def verify(
     if not path.is_dir():
         raise SetupError(f"{path} is not a folder. Give the folder that holds {task.submit[0]}.")
     confined = make_sandbox(sandbox, task, task.verifier)
-
-    # Without a GPU the worker would wait for ever for a lease. Without a sandbox this warns.
-    if task.verifier.gpus or sandbox == "none":
+    if task.verifier.gpus:  # without one, the worker would wait for ever for a lease
         confined.check()
+    confined.announce()
 
     async def score() -> Verdict:
         with VerifierPool(confined, Resources()) as verifier:

@@ -128,9 +128,9 @@ def test_auto_takes_it_where_bubblewrap_cannot_start_and_says_so(monkeypatch, ca
     monkeypatch.setattr(_base, "bubblewrap_starts", lambda: False)
     monkeypatch.setenv("PARALLEL_TEAMS_LANDLOCK_ABI", "1")
     landlock._announce.cache_clear()
-    _base.make_sandbox("auto", task := count_task(), task.verifier).check()
+    (sandbox := _base.make_sandbox("auto", task := count_task(), task)).prepare()
     assert not capsys.readouterr().err  # or each verifier's worker would repeat the launcher
-    _base.make_sandbox("auto", task, task).check()
+    sandbox.announce()
     said = capsys.readouterr().err
     assert "Landlock (ABI 1), since bubblewrap cannot start" in said
     assert "only by copying" in said
