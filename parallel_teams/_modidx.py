@@ -213,8 +213,6 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                  'parallel_teams/adapters/openevolve.py'),
                                                     'parallel_teams.adapters.openevolve.passes': ( '08_adapters/openevolve.html#passes',
                                                                                                    'parallel_teams/adapters/openevolve.py'),
-                                                    'parallel_teams.adapters.openevolve.read_requirements': ( '08_adapters/openevolve.html#read_requirements',
-                                                                                                              'parallel_teams/adapters/openevolve.py'),
                                                     'parallel_teams.adapters.openevolve.recognises': ( '08_adapters/openevolve.html#recognises',
                                                                                                        'parallel_teams/adapters/openevolve.py')},
             'parallel_teams.adapters.repo': { 'parallel_teams.adapters.repo.RepoOptions': ( '08_adapters/repo.html#repooptions',

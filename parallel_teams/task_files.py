@@ -11,7 +11,7 @@ import ast
 import os
 import re
 import tomllib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -75,16 +75,30 @@ def read_config(path: Path, record: type[Record]) -> Record:
         raise SetupError(f"{path}: {explain(error)}") from None
 
 # %% ../nbs/01_core/05_task_files.ipynb #c75eff08
-def expand_requirements(lines: Iterable[str], folder: Path, depth: int = 0) -> Iterator[str]:
-    """Plain requirements, from lines as pip reads them. Files are looked for in `folder`."""
+_THE_PROJECT = re.compile(r"(?:(?:-e|--editable=?)\s*)?(?:file:)?\.\.?/?(\[.*\])?")
+
+
+def expand_requirements(
+    lines: Iterable[str],
+    folder: Path,
+    extra: Callable[[str], Iterable[str]] = lambda name: (),
+    depth: int = 0,
+) -> Iterator[str]:
+    """Plain requirements, from lines as pip reads them. Files are looked for in `folder`.
+
+    The project itself is left out. For `-e .[plot]`, `extra("plot")` stands in its place.
+    """
     for line in (re.sub(r"(^|\s)(#.*|--hash[= ]\S+)", "", line).strip() for line in lines):
         if included := re.fullmatch(r"(?:-r|--requirement=?)\s*(.+)", line):
             if depth > 10:
                 raise SetupError(f"The requirements files in {folder} include each other.")
             text = read_text(file := folder / Path(included[1]).expanduser())
             inner = text.replace("\\\n", " ").splitlines()
-            yield from expand_requirements(inner, file.parent, depth + 1)
-        elif line and not re.fullmatch(r"((-e|--editable=?)\s*)?(file:)?\.\.?/?(\[.*\])?", line):
+            yield from expand_requirements(inner, file.parent, extra, depth + 1)
+        elif project := _THE_PROJECT.fullmatch(line):
+            for name in re.findall(r"[\w-]+", project[1] or ""):
+                yield from extra(name)
+        elif line:
             if depth and line.startswith("-"):
                 raise SetupError(
                     f"A requirements file in {folder} has the option {line!r}, which is not "

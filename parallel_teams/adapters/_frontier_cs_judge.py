@@ -41,7 +41,7 @@ class CaseScore:
 
 def read_ruling(code: int, message: str) -> CaseScore:
     def number(label: str, default: float) -> float:
-        found = re.search(rf"{label}: (\d+\.?\d*)", message)
+        found = re.search(rf"{label}: (\d+\.?\d*(?:e[-+]?\d+)?)", message)
         return float(found[1]) if found else default
 
     outcome, excerpt = _RULINGS.get(code, "the checker failed"), cut_middle(message.strip(), 300)

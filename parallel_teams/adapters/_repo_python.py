@@ -8,6 +8,7 @@ __all__ = ['dependencies', 'import_roots', 'install_products']
 # %% ../../nbs/08_adapters/24_repo_python.ipynb #72a738c9
 import configparser
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -114,28 +115,34 @@ def _declared(folder: Path) -> tuple[list[str], dict[str, list[Any]]]:
     own += _included(_at(toml, "tool.setuptools.dynamic.dependencies.file", []))
     own += _in_cfg(cfg.get("options", "install_requires", fallback=""))
     own += ["-r requirements.txt"] * (folder / "requirements.txt").is_file()
-    groups: dict[str, list[Any]] = {}
+    groups = defaultdict[str, list[Any]](list)
+    in_files = _at(toml, "tool.setuptools.dynamic.optional-dependencies", {})
     for name in _FOR_TESTS:
         forms = "requirements-{}.txt requirements_{}.txt {}-requirements.txt requirements/{}.txt"
         files = [*forms.replace("{}", name).split(), f"{name}/requirements.txt"]
         groups[name] = [f"-r {file}" for file in files if (folder / file).is_file()]
         groups[name] += _poetry(_at(toml, f"tool.poetry.group.{name}.dependencies", {}))
-        groups[name] += _in_cfg(cfg.get("options.extras_require", name, fallback=""))
-        dynamic = f"tool.setuptools.dynamic.optional-dependencies.{name}.file"
-        groups[name] += _included(_at(toml, dynamic, []))
+    for name, text in dict(cfg).get("options.extras_require", dict[str, str]()).items():
+        groups[name] += _in_cfg(text)
+    for name, table in in_files.items():
+        groups[name] += _included(_at(table, "file", []))
     groups["dev"] += _at(toml, "tool.uv.dev-dependencies", [])
     groups["dev"] += _poetry(_at(toml, "tool.poetry.dev-dependencies", {}))
     for table in ("project.optional-dependencies", "dependency-groups"):
         for name, items in _at(toml, table, {}).items():
-            groups[name] = [*groups.get(name, []), *items]
+            groups[name] += items
     return own, groups
 
 
 def dependencies(folder: Path, commands: Iterable[str]) -> list[str]:
     """What to install for the project in `folder`, and for these commands."""
     (own, groups), project = _declared(folder), _name(_project_name(folder))
-    own += _group(groups, next((name for name in _FOR_TESTS if groups[name]), ""), project)
-    found = list(dict.fromkeys(expand_requirements(own, folder)))
+
+    def extra(name: str) -> Iterator[str]:
+        return expand_requirements(_group(groups, name, project), folder, extra)
+
+    for_tests = next((name for name in _FOR_TESTS if groups[name]), "")
+    found = list(dict.fromkeys([*expand_requirements(own, folder, extra), *extra(for_tests)]))
     if special := _from_elsewhere(_pyproject(folder)) & set(map(_name, found)):
         raise SetupError(
             f"pyproject.toml takes {listed(special)} from somewhere other than PyPI. Give an "

@@ -36,9 +36,10 @@ def _counts(output: str) -> Iterator[tuple[int, int]]:
     for above, ran, summary in zip(parts[::3], parts[1::3], parts[2::3], strict=False):
         n = Counter({word: int(n) for word, n in re.findall(r"(\w[\w ]*)=(\d+)", summary)})
         total = int(ran) - n.pop("skipped", 0) - n.pop("expected failures", 0)
-        # The summary counts each failing sub-test.
+        # The summary counts each failing sub-test, and each failing fixture of a class or module.
         names = re.findall(r"(?m)^(?:FAIL|ERROR): (\S+ \(\S+\))", above)
-        yield max(0, total - n.total() + len(names) - len({*names})), total
+        tests = {name for name in names if not re.match("(setUp|tearDown)(Class|Module) ", name)}
+        yield max(0, total - n.total() + len(names) - len(tests)), total
 
 
 def count_tests(output: str) -> Count | None:
@@ -46,7 +47,9 @@ def count_tests(output: str) -> Count | None:
     if not (counts := list(_counts(output))):
         return None
     passed, total = map(sum, zip(*counts, strict=True))
-    partly = re.search("stopping after|ERROR collecting|_FailedTest", output)
+    partly = re.search(
+        "stopping after|ERROR collecting|_FailedTest|ERROR: setUp(Class|Module) ", output
+    )
     return Count(passed, None if partly else total)
 
 # %% ../../nbs/08_adapters/25_repo_verifier.ipynb #4946073e
@@ -70,7 +73,8 @@ def _run(submission: Submission, command: str) -> tuple[Result, str]:
 class RepoVerifier:
     """`hidden` is a folder to lay over the checkout, and `contents` a digest of them both.
 
-    Until the held-out command runs, only the files in `live` are laid over it.
+    Until the held-out command runs, only the files in `live` are laid over it. `replaces` says that
+    one of those takes the place of a file that agents have.
     """
 
     test: str | None
@@ -79,22 +83,27 @@ class RepoVerifier:
     hidden: Path | None
     live: tuple[str, ...]
     contents: str
+    replaces: bool = False
 
     @property
     def fingerprint(self) -> str:
         return repr((self.test, self.score, self.holdout, self.contents))
 
     def __call__(self, submission: Submission) -> Verdict:
-        visible = True
+        twice = any(fnmatchcase(Path(name).name, each) for name in self.live for each in TESTS)
+        visible, count, output, failed = True, None, "", False
         try:
-            count, output = self._test(submission, self.test) if self.test else (None, "")
+            try:
+                count, output = self._test(submission, self.test) if self.test else (None, "")
+            except _Failed as failure:
+                if not twice:
+                    raise
+                output, failed = failure.args[1], True
             if self.hidden and self.live:
                 visible = False
                 submission.place({name: self.hidden / name for name in self.live})
-            if self.test and any(fnmatchcase(Path(n).name, t) for n in self.live for t in TESTS):
-                before, count = count, self._test(submission, self.test, "hidden tests")[0]
-                if count and before and count.total and count.total == before.total:
-                    raise _Failed(f"`{self.test}` runs none of the hidden tests.", "")
+            if self.test and twice:
+                count = self._test_again(submission, self.test, count, output if failed else None)
             if self.holdout and submission.holdout:
                 submission.place({".": self.hidden} if self.hidden else {})
                 return self._score(submission, self.holdout)
@@ -104,6 +113,21 @@ class RepoVerifier:
             why, tail = failure.args[0], failure.args[1][-TAIL:]
             return Verdict(None, f"{why}\n{tail * visible}".strip(), {"output": tail}, "invalid")
         return _counted(count, output)
+
+    def _test_again(
+        self, submission: Submission, test: str, before: Count | None, complaint: str | None
+    ) -> Count | None:
+        """With the hidden tests. `complaint` is what the first run printed, if it failed."""
+        try:
+            count, _ = self._test(submission, test, "tests" if complaint else "hidden tests")
+        except _Failed as failure:
+            why, output = failure.args
+            if complaint:
+                why += f" Without the hidden files it printed:\n{complaint[-TAIL:]}"
+            raise _Failed(why, output) from None
+        if count and before and count.total and count.total == before.total and not self.replaces:
+            raise _Failed(f"`{test}` runs none of the hidden tests.", "")
+        return count
 
     def _test(
         self, submission: Submission, test: str, which: str = "tests"
@@ -122,13 +146,16 @@ class RepoVerifier:
 
     def _score(self, submission: Submission, command: str) -> Verdict:
         result, output = _run(submission, command)
+        count = None if self.score else count_tests(output)  # of held-out tests
+        if count and result.returncode == 1 and count.passed != count.total:
+            return _counted(count, "")
         if result.returncode:
             raise _Failed(f"`{command}` exited with {result.returncode}.", output)
         report = last_report(result.stdout)
         metrics = report if isinstance(report, dict) else {"score": report}
         if isinstance(score := metrics.pop("score", None), float):
             return Verdict(score, str(metrics.pop("feedback", None) or ""), metrics)
-        if not self.score and (count := count_tests(output)):  # held-out tests
+        if count:
             return _counted(count, "")
         why = f'`{command}` must end on a line that is a number, or on JSON with a number "score".'
         raise _Failed(why, output)

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['DRIVER', 'OPENEVOLVE_STUB', 'IMPLICIT_PACKAGES', 'RULES', 'SPOILERS', 'fitness', 'passes', 'StageReport', 'Evaluator',
-           'ExampleEvaluator', 'ExampleConfig', 'read_requirements', 'recognises', 'load']
+           'ExampleEvaluator', 'ExampleConfig', 'recognises', 'load']
 
 # %% ../../nbs/08_adapters/08_openevolve.ipynb #5ce6f781
 import json
@@ -30,7 +30,13 @@ from parallel_teams.adapters._openevolve_starter import (
 from ..errors import SetupError
 from ..output import cut_middle
 from ..task import Task
-from ..task_files import imports, packages_in, read_config, read_text
+from parallel_teams.task_files import (
+    expand_requirements,
+    imports,
+    packages_in,
+    read_config,
+    read_text,
+)
 from ..verdicts import Invalid, Verdict
 from ..verifier.submission import Result, Submission
 
@@ -289,19 +295,11 @@ def _read_variables(given: str | dict[str, str]) -> dict[str, str]:
 # %% ../../nbs/08_adapters/08_openevolve.ipynb #94ae80f7
 IMPLICIT_PACKAGES = {"numpy": "numpy", "scipy": "scipy", "yaml": "pyyaml", "tqdm": "tqdm"}
 
-
-def read_requirements(file: Path) -> list[str]:
-    lines = read_text(file).splitlines() if file.exists() else []
-    found = [bare for line in lines if (bare := re.sub(r"(^|\s)#.*", "", line).strip())]
-    for line in found:
-        if line.startswith(("-", ".", "/")) or line.endswith("\\"):
-            raise SetupError(f"{file}: {line!r} is not supported. List one package to a line.")
-    return found
-
 # %% ../../nbs/08_adapters/08_openevolve.ipynb #30d5bdb9
 def _dependencies(path: Path, starter: Path, extra: str) -> tuple[list[str], dict[str, str]]:
     """The packages to install, and the stub's files unless OpenEvolve itself is among them."""
-    packages = read_requirements(path / "requirements.txt") + extra.split()
+    own = ["-r requirements.txt"] * (path / "requirements.txt").exists()
+    packages = [*expand_requirements(own, path), *extra.split()]
     listed = {re.split(r"[^\w.-]", each)[0].lower() for each in packages}
     sources = [path / "evaluator.py", *[starter] * (starter.suffix == ".py")]
     used = {module for file in sources for module in imports(read_python(file)[1])}

@@ -278,10 +278,11 @@ def from_repo(path: Path, given: Mapping[str, Any]) -> Task:
     folder, private = snapshot.build(), [*extra, *(f for f in files if is_under(f, hidden))]
     live = tuple(name for name in private if not is_under(name, held_out))
     secrets = folder / "hidden" if private else None
+    replaces = any((folder / "checkout" / name).exists() for name in live)
     given_path = values.get("variables", {}).get("PYTHONPATH", "").split(":")
     fixed = {*((named | held_out) & {*files}), *hidden, *extra, *submodules} - {*editable}
     parts = {
-        "verify": RepoVerifier(*commands, secrets, live, folder.name),
+        "verify": RepoVerifier(*commands, secrets, live, folder.name, replaces),
         "workspace": folder / "checkout",
         "folder": secrets,
         "snapshot": snapshot,

@@ -241,7 +241,7 @@ def test_one_of_several_configs_must_be_named(example):
     [
         ("config.yaml", "evaluator: {use_llm_feedback: true}", "use_llm_feedback"),
         ("config.yaml", "prompt: {system_message: my_template}", "names the template"),
-        ("requirements.txt", "-e ../..", "one package to a line"),
+        ("requirements.txt", "-e ../..", "has the option '-e ../..'"),
         ("evaluator.py", "from openevolve.llm import base", "imports openevolve.llm"),
         ("evaluator.py", "import AlgoTuneTasks.base", "every program would score 0"),
         ("config.yaml", "evaluator: {llm_as_judge: true}", "llm_as_judge"),

@@ -316,6 +316,14 @@ def test_the_launchers_environment_serves_real_pytest_and_hides_this_package():
         ),
         ({"setup.cfg": "[options]\ninstall_requires = file: a.in", "a.in": "a"}, ["a"]),
         ({"pyproject.toml": "tool.uv.dev-dependencies = ['a']"}, ["a"]),
+        ({"setup.cfg": "[metadata]\nname=p\n[options.extras_require]\ntest=p[x]\nx=a"}, ["a"]),
+        (
+            {
+                "requirements/dev.txt": "-e .[x,dev]\nb",
+                "pyproject.toml": "project.optional-dependencies = {x=['a'], y=['c']}",
+            },
+            ["a", "b"],
+        ),
         (
             {"pyproject.toml": "[dependency-groups]\ntest=['a',{include-group='b'}]\nb=['c']"},
             ["a", "c"],
@@ -379,6 +387,48 @@ def test_a_run_that_stopped_early_does_not_say_how_many_tests_there_are():
 )
 def test_summaries_are_added_up(output, count):
     assert count_tests(output) == count
+
+
+def cases(*checks, fixture="pass"):
+    tests = "".join(f"    def test_{n}(self): assert {each}\n" for n, each in enumerate(checks))
+    head = "import unittest\nclass T(unittest.TestCase):\n"
+    return f"{head}    @classmethod\n    def setUpClass(cls): {fixture}\n{tests}"
+
+
+def counting(files, **settings):
+    repo = make_repo({"app.py": ""} | files)
+    return pt.Task.from_repo(repo, instruction="x", **{"test": UNITTEST} | settings), repo
+
+
+def test_held_out_tests_are_counted_though_some_fail():
+    files = {"tests/test_a.py": cases(True), "held.py": cases(True, False, True)}
+    task, repo = counting(files, holdout="python -m unittest held.py", hidden="held.py")
+    assert pt.verify(task, repo, holdout=True).feedback == "2 of 3 tests pass."
+
+
+@pytest.mark.parametrize(("score", "last", "wanted"), [(None, False, 1), ("echo 7", True, 7)])
+def test_every_test_may_be_hidden(score, last, wanted):
+    task, repo = counting({"tests/test_a.py": cases(True, last)}, hidden="tests", score=score)
+    assert pt.verify(task, repo).score == wanted
+
+
+def test_a_visible_failure_is_shown_and_a_hidden_one_is_not():
+    files = {"tests/test_a.py": cases("41 < 0"), "tests/test_b.py": cases("731942 < 0")}
+    verdict = pt.verify(*counting(files, hidden="tests/test_b.py", score="echo 7"))
+    assert (verdict.status, "41 < 0" in verdict.feedback) == ("invalid", True)
+    assert "731942" not in verdict.feedback
+
+
+def test_a_hidden_test_file_may_take_the_place_of_a_visible_one():
+    (private := Path("test_a.py").absolute()).write_text(cases(True, False))
+    task, repo = counting({"test_a.py": cases(1, 1)}, test="python -m unittest", hidden=private)
+    assert pt.verify(task, repo).score == 1
+
+
+def test_a_class_that_cannot_be_set_up_costs_no_other_test_and_leaves_the_total_open():
+    files = {"tests/test_a.py": cases(1, 1), "tests/test_b.py": cases(1, 1, 1, fixture="1 / 0")}
+    verdict = pt.verify(*counting(files))
+    assert (verdict.score, verdict.metrics) == (2, {"best_possible": None})
 
 
 def test_a_test_file_that_cannot_be_imported_leaves_the_others_counted():
