@@ -314,7 +314,7 @@ def recommend(
         probability=probability,
         enough_data=enough,
         reasons=(headline, *_evidence(ranked, probability), *notes),
-        more_runs=as_pilot_arms(more, options),
+        more_runs=as_pilot_arms(more, options, pools),
         options=options,
         schedule=best.get("schedule") or "fixed",
         arms=arms_for(pool, best["teams"], pools),

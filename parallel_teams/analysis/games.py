@@ -19,7 +19,7 @@ from ..status import Status
 
 # %% ../../nbs/10_analysis/11_games.ipynb #60d51419
 _ARM = ("game", "fingerprint", "model", "limits", "team_size", "protocol")
-_ALSO = ("schedule", "hinted")
+_ALSO = ("harness", "tuning", "start_from", "schedule", "hinted")
 
 
 def _teams(run: Run) -> pl.DataFrame:
@@ -32,7 +32,7 @@ def _teams(run: Run) -> pl.DataFrame:
     spent = run.journal.filter(pl.col("kind") == "action").group_by("team").len("actions")
     return (
         run.teams.rename({"task": "game"})
-        .select(*_ARM, *_ALSO, "team", "status", "legacy_fingerprint")
+        .select(*_ARM, *_ALSO, "team", "status", "legacy_fingerprint", "legacy_tuning")
         .join(best, on="team", how="left", maintain_order="left")
         .join(spent, on="team", how="left", maintain_order="left")
         .with_columns(
@@ -48,7 +48,7 @@ def by_team(*runs: Run | str | Path) -> pl.DataFrame:
     if not runs:
         raise SetupError("Give at least one run, or the folder of one.")
     teams = with_current_labels(pl.concat(_teams(load(run)) for run in runs))
-    return teams.drop("legacy_fingerprint")
+    return teams.drop("legacy_fingerprint", "legacy_tuning")
 
 # %% ../../nbs/10_analysis/11_games.ipynb #d09b3dd5
 def summary(teams: pl.DataFrame) -> pl.DataFrame:

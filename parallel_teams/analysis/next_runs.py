@@ -64,17 +64,17 @@ def _shaped(labels: Mapping[str, Any], teams: int, rest: Mapping[str, Any]) -> A
     return [{**bracket, **rest} for _ in range(min(teams, MAX_AGENTS))]
 
 
-def _with_defaults(arms: Arms, pool: Pool) -> Arms:
+def _defaults(pool: Pool) -> dict[str, Any]:
     sharing = rf"\b({SHARING})=([^,]+)"
     defaults = dict(re.findall(sharing, str(pool.labels.get("tuning") or "")))
     if harness := pool.labels.get("harness"):
         defaults["harness"] = mixed if (mixed := members_of(str(harness)))[1:] else harness
-    return AdvisedArms(arms, defaults | limits_in(pool.labels.get("limits")))
+    return defaults | limits_in(pool.labels.get("limits"))
 
 
 def arms_for(pool: Pool, teams: int, pools: list[Pool]) -> Arms:
     """So many teams like those of `pool`, which was chosen from `pools`."""
-    return _with_defaults(_shaped(pool.labels, teams, _players(pool, pools)), pool)
+    return AdvisedArms(_shaped(pool.labels, teams, _players(pool, pools)), _defaults(pool))
 
 # %% ../../nbs/10_analysis/06_next_runs.ipynb #07f31df3
 MIN_POOL, CONFIDENT = 5, 0.8
@@ -100,13 +100,25 @@ def missing_runs(ranked: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return sorted(runs, key=lambda run: run["team_size"])
 
 
-def as_pilot_arms(runs: list[dict[str, Any]], options: pl.DataFrame) -> Arms:
+def as_pilot_arms(runs: list[dict[str, Any]], options: pl.DataFrame, pools: list[Pool]) -> Arms:
+    """Each names the labels in which the options differ. What they agree on is in `defaults`."""
     varying = [name for name in LABELS if name in options and options[name].n_unique() > 1]
     names, arms = ["protocol", *(name for name in varying if name not in SPECIAL)], Arms()
+    by_arm, seen = {pool.arm: pool for pool in pools}, list[tuple[str, Any]]()
     for run in runs:
         rest = {name: run[name] for name in names if run.get(name) and name != "team_size"}
+        model = _players(pool := by_arm[run["arm"]], pools).get("model")
+        seen += _defaults(pool).items()
+        if isinstance(model, list):  # a size that was never tried has the lead's model
+            rest["model"] = model if len(model) == run["team_size"] else model[0]
+        elif "model" in rest:
+            rest["model"] = model
+        elif model and "profile" in pool.teams:
+            seen.append(("model", model))
         arms += _shaped(run, run["teams"], rest)
-    return arms
+    apart = {name for name, value in seen if dict(seen)[name] != value}
+    apart |= set(Limits.model_fields) if "limits" in varying else set()
+    return AdvisedArms(arms, {name: value for name, value in seen if name not in apart})
 
 # %% ../../nbs/10_analysis/06_next_runs.ipynb #0db89d22
 def pilot_cost(runs: list[dict[str, Any]], pools: list[Pool], unit: Unit) -> float:
@@ -133,4 +145,4 @@ def tournament_arms(pool: Pool, teams: int, pools: list[Pool]) -> Arms:
     mixed = isinstance(players.get("model"), list)
     if seats < 2 * STARTING_SIZE or final_only or mixed or pool.labels.get("schedule"):
         return []
-    return _with_defaults([{"budget": seats, "schedule": "tournament", **players}], pool)
+    return AdvisedArms([{"budget": seats, "schedule": "tournament", **players}], _defaults(pool))

@@ -88,8 +88,10 @@ def _cells(line: str, separator: str) -> list[str]:
 
 
 def _find_header(path: Path, lines: list[str], score: str | None) -> tuple[int, str]:
+    # With no name to look for, numbers do not count: pandas leaves a header's first cell blank.
+    word = r"\S" if score else r"(?i)^(?!\s*[-+\d.,e]*\s*$)"
     found = [
-        (sum(bool(cell.strip()) for cell in cells), len(cells), -number, separator)
+        (sum(bool(re.search(word, cell)) for cell in cells), len(cells), -number, separator)
         for number, line in enumerate(lines[:HEADER_WITHIN])
         for separator in ",;\t"
         for cells in [_cells(line, separator)]

@@ -57,5 +57,7 @@ class AdviceBox:
     def _set_up(self, which: str) -> None:
         if self._shown:
             advice, teams = self._shown
-            labels = advice.options.row(0, named=True)
-            self._prepare(getattr(advice, which), labels, _pilot(teams))
+            # The options agree on the task and the budget. The rest is the chosen arms' own.
+            labels = advice.options.select("^(task|unit|budget)$").row(0, named=True)
+            arms = getattr(advice, which)
+            self._prepare(arms, labels | arms.defaults, _pilot(teams))

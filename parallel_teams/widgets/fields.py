@@ -16,11 +16,10 @@ import ipywidgets as w
 from pydantic import PositiveFloat
 
 from .. import plugins
-from ..analysis.next_runs import limits_in
 from ..errors import SetupError
 from ..harnesses._stock_programs import STOCK, installed
 from ..runs.folder import Manifest
-from ..settings import Limits, members_of
+from ..settings import Limits, team_label
 from ..settings_file import RUN_KEYS, read_settings, read_value
 from .parts import field, row, set_options, styled, visible
 from .plan import scheduled, three_shapes
@@ -213,9 +212,9 @@ def _fill_model(fields: Fields, model: str | list[str], pilot: Manifest | None) 
     fields.model["price"].value = ", ".join(f"{each:g}" for each in used.get("price") or ())
 
 
-def _fill_harness(fields: Fields, label: str) -> None:
+def _fill_harness(fields: Fields, harness: str | list[str]) -> None:
     """The pilot's is added to the list if it is missing, since the advice holds for no other."""
-    harness = mixed if (mixed := members_of(label))[1:] else label
+    label = harness if isinstance(harness, str) else str(team_label(harness))
     name = next((name for name, each in fields.harnesses.items() if each == harness), label)
     fields.harnesses[name] = harness
     fields.refresh()
@@ -225,7 +224,7 @@ def _fill_harness(fields: Fields, label: str) -> None:
 def fill(
     fields: Fields, arm: Mapping[str, Any], labels: Mapping[str, Any], pilot: Manifest | None
 ) -> None:
-    """Set the fields to one `arm`. `labels` are those of the pilot's teams."""
+    """Set the fields to one `arm`. `labels` has the pilot's task, budget, harness and limits."""
     fields.refresh()
     _fill_task(fields, labels.get("task"), pilot)
     if "model" in arm:
@@ -243,6 +242,6 @@ def fill(
         fields.protocol.value = arm["protocol"]
     if labels.get("unit") == "dollars":
         fields.limits["max_cost"].value = f"{labels['budget']:.10g}"
-    limits = limits_in(labels.get("limits")) | {n: arm[n] for n in LIMITS if n in arm}
+    limits = {name: value for name, value in {**labels, **arm}.items() if name in LIMITS}
     for name in Limits.model_fields if limits else ():
         fields.limits[name].value = f"{limits[name]:.10g}" if name in limits else ""

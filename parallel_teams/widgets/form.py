@@ -49,7 +49,8 @@ def _summary(fields: Fields, settings: Settings) -> Markup:
     lines = [f"Limits: {limits_text(settings.limits.given) or 'only the cost'}. {ceiling}"]
     if cuts := settings.teams[0].cuts:
         lines.append(f"Teams are cut at {', '.join(f'{cut:.0%}' for cut in cuts)} of the limit.")
-    if n * k > 1 and 4 * n * k * repeats <= MAX_AGENTS:
+    mixed = bool(settings.arms[0].model)  # its list of models fits no other size
+    if n * k > 1 and not mixed and 4 * n * k * repeats <= MAX_AGENTS:
         arguments = fields.arguments(comparing=True)[1]
         comparison = resolve({k: v for k, v in arguments.items() if k != "from_repo"})
         sizes = ", ".join(str(arm.team_size) for arm in comparison.arms if not arm.schedule)

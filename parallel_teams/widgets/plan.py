@@ -36,11 +36,11 @@ def scheduled(teams: int, team_size: int, schedule: str) -> dict[str, Any]:
 def cost_ceiling(settings: Settings) -> tuple[bool, str]:
     """Whether the run's cost is bounded, and a sentence that says by what."""
     profile, limits = settings.profile, settings.limits
-    if not profile or (profile.local and not (profile.price or profile.price_per_hour)):
+    if all(p.local and not (p.price or p.price_per_hour) for p in settings.models.values()):
         return True, "It costs nothing: no paid model is called."
     if settings.max_cost:
         return True, f"Cost ceiling: ${settings.max_cost:,.2f}. The run stops there."
-    if profile.price and profile.context and limits.max_steps:
+    if not settings.profiles and profile and profile.price and profile.context and limits.max_steps:
         calls = 1 + limits.max_steps * settings.agents
         output = profile.max_tokens or profile.context // 4
         most = calls * (profile.context * profile.price[0] + output * profile.price[1]) / 1e6

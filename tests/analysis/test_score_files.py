@@ -258,3 +258,9 @@ def test_rows_keep_their_numbers_across_blocks_and_loose_quotes(block, monkeypat
 def test_the_first_fault_in_the_file_is_the_one_reported():
     with pytest.raises(SetupError, match="row 3: `cost`"):
         read("score,cost\n1,2\n1,x\nx,2\n")
+
+
+@pytest.mark.parametrize("rows", ["0,1,0.5\n1,5,7e-3", "0,1,-2"])
+def test_the_header_that_pandas_writes_is_found_before_a_score_column_is_named(rows):
+    (path := Path("scores.csv")).write_text(f",k,accuracy\n{rows}\n")
+    assert table_parsing._find_header(path, path.read_text().splitlines(), None) == (0, ",")

@@ -373,3 +373,22 @@ def test_no_label_breaks_a_chart(label):
         drawing = ElementTree.fromstring(svg(chart))
         assert float(drawing.get("width")) < 6000
         assert len({title.text for title in drawing.iterfind(".//{*}title")}) >= 2
+
+
+@quietly
+def test_more_runs_repeat_the_conditions_of_the_pilot():
+    labels = {"harness": "search", "limits": "max_steps=10", "tuning": "copy_probability=1.0"}
+    settings = resolve({"arms": pt.recommend(pilot({3: range(3)}, **labels), 9).more_runs})
+    found = settings.harness, settings.limits.given, settings.copy_probability
+    assert found == ("search", {"max_steps": 10}, 1)
+
+    more = pt.recommend(pilot({2: range(3)}, model="openai/a", profile="openai/a"), 4).more_runs
+    assert resolve({"arms": more}).profile.model == "openai/a"
+    assert resolve({"arms": more, "model": "openai/b"}).profile.model == "openai/b"
+
+
+@quietly
+def test_more_runs_of_a_mixed_team_have_a_model_for_each_member():
+    more = pt.recommend(pilot({2: range(3)}, model="openai/a + openai/b"), 4).more_runs
+    assert [arm["model"] for arm in more] == ["openai/a", ["openai/a", "openai/b"]]
+    assert resolve({"arms": more}).agents == 5 + 2 * 2
