@@ -86,6 +86,8 @@ _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 def describe_error(error: BaseException) -> str:
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
-    if isinstance(error, sqlite3.OperationalError) or getattr(error, "errno", 0) in _NO_ROOM:
+    bad_sql = getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_ERROR  # a user's own
+    refused = isinstance(error, sqlite3.OperationalError) and not bad_sql
+    if refused or getattr(error, "errno", 0) in _NO_ROOM:
         return f"{CANNOT_WRITE} ({error}). Free some disk space, and resume it."
     return str(error) if isinstance(error, SetupError) else f"{type(error).__name__}: {error}"

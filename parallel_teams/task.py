@@ -32,6 +32,7 @@ from pydantic import (
 from .errors import Checked, SetupError
 from .files import File, FileRefused, freeze, relative, write_files
 from .markup import card, pre
+from .protocol import callable_by_a_model
 from .task_files import expand_requirements
 from .verdicts import BETTER, Direction
 
@@ -140,7 +141,7 @@ class Task(Needs):
         default_factory=dict
     )
     isolation: Literal["separate", "shared"] = "separate"
-    tools: tuple[Callable[..., Any], ...] = ()
+    tools: tuple[Annotated[Callable[..., Any], AfterValidator(callable_by_a_model)], ...] = ()
     interactive: bool = False
     verifier: VerifierNeeds = VerifierNeeds()
     workspace: dict[_Inside, str | bytes] | _Folder | None = None
@@ -162,6 +163,8 @@ class Task(Needs):
             raise ValueError("give image or dockerfile, not both")
         if self.interactive and (self.feedback == "final" or self.space or not self.tools):
             raise ValueError("an interactive task needs tools, live feedback and no space")
+        if any(each.__name__ == "bash" for each in self.tools):
+            raise ValueError("an agent would have two tools called bash; rename one")
         if self.move and not self.space:
             raise ValueError("move needs a space, which names the numbers that it moves")
         if len(self.mounts) < len(self.data):

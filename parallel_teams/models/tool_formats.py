@@ -7,6 +7,7 @@ __all__ = ['ToolCall', 'ToolFormat', 'json_object', 'Described', 'NativeCalls', 
 
 # %% ../../nbs/06_agent_loop/07_tool_formats.ipynb #fa018ce4
 import json
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -79,7 +80,7 @@ class NativeCalls:
             name, arguments = (_text(raw["function"].get(key)) for key in ("name", "arguments"))
             calls.append(ToolCall(raw["id"], name, arguments))
             function = {
-                "name": name if name.isascii() and name.isidentifier() else "unknown",
+                "name": name if re.fullmatch(r"[\w-]{1,64}", name, re.ASCII) else "unknown",
                 "arguments": arguments if json_object(arguments) else "{}",
             }
             kept.append({**raw, "function": function})

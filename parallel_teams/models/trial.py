@@ -109,6 +109,11 @@ async def probe(model: Model, format_now: Callable[[], ToolFormat], settings: Se
     `format_now` gives the tool format for the model's profile, which this may change.
     """
     check_cap(model, settings)
+    if (size := model.window.context) and size - model.window.max_tokens < size // 8:
+        raise SetupError(
+            f"max_tokens={model.window.max_tokens:,} leaves no room for a history in a window of "
+            f"{size:,} tokens, so every step would need a summary. Lower it, or raise `context`."
+        )
     name, tool_format = model.profile.model, format_now()
     try:
         reply = await _ask(model, tool_format, caller := Caller(model.resources.charge))

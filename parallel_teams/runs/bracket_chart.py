@@ -18,6 +18,7 @@ from ..errors import SetupError
 from . import brackets, frames
 from .charts import PALETTE, Figure, figure, players
 from .folder import RunFolder
+from .winner import find_best
 from ..status import Status
 from ..store.database import Store
 from ..verdicts import BETTER
@@ -58,11 +59,15 @@ def _story(folder: RunFolder, teams: pl.DataFrame, highest: bool) -> str:
     best = teams.sort("score", descending=highest, nulls_last=True).row(0, named=True)
     if best["score"] is None:
         return "No team has scored."
-    with closing(Store(folder.store(best["team"]))) as store:
-        row = store.best(best["direction"])
-    assert row
-    said = f"The best files are by agent {row.agent} of team {best['team']}."
-    return " ".join([said, *brackets.ancestry(folder, best["team"], row.agent)])
+    if (winner := find_best(folder)) and winner.team in teams["team"]:  # a final round decides
+        team, agent = winner.team, winner.agent
+    else:
+        with closing(Store(folder.store(best["team"]))) as store:
+            row = store.best(best["direction"])
+        assert row
+        team, agent = best["team"], row.agent
+    said = f"The best files are by agent {agent} of team {team}."
+    return " ".join([said, *brackets.ancestry(folder, team, agent)])
 
 # %% ../../nbs/09_runs/06_bracket_chart.ipynb #952af2c9
 def bracket_chart(

@@ -157,6 +157,11 @@ def kind_of_team(teams: pl.DataFrame) -> pl.Expr:
         kind = pl.when(pl.col("schedule") == "fixed").then(kind).otherwise("schedule")
     names = ("model", "limits", "tuning")
     varying = [name for name in names if name in teams and teams[name].n_unique() > 1]
+    shared = pl.col("team_size") > 1  # a solo agent has no use for its protocol
+    if "protocol" in teams and teams.filter(shared)["protocol"].n_unique() > 1:
+        kind = pl.concat_str(
+            kind, pl.when(shared).then("protocol"), separator=", ", ignore_nulls=True
+        )
     return pl.concat_str(kind, *varying, separator=", ", ignore_nulls=True)
 
 

@@ -12,6 +12,7 @@ import itertools
 import json
 import os
 import re
+import secrets
 import subprocess
 import sys
 import threading
@@ -47,10 +48,9 @@ def runs_folder(task: Task, usual: Path = Path("runs")) -> Path:
 
 
 def new_folder(task: Task, parent: Path = Path("runs")) -> Path:
-    parent = runs_folder(task, parent)
+    """Launches in the same second, as in a job array, differ in the last part of the name."""
     stem = re.sub(r"\W+", "-", task.name)[:60] + time.strftime("-%Y%m%d-%H%M%S")
-    names = itertools.chain([stem], (f"{stem}-{n}" for n in itertools.count(2)))
-    return next(path for name in names if not (path := parent / name).exists())
+    return runs_folder(task, parent) / f"{stem}-{secrets.token_hex(3)}"
 
 
 def _plan(

@@ -84,7 +84,7 @@ def _tuning(
     tuning = settings.model_dump(include=shared, exclude_defaults=True)
     long = {f"protocol {own.name}": own.model_dump() for own in settings.own_protocols}
     if profiles:
-        for name in ("temperature", "top_p", "max_tokens", "context", "images"):
+        for name in ("temperature", "top_p", "max_tokens", "context", "images", "tool_calls"):
             if (value := of_each([getattr(each, name) for each in profiles])) is not None:
                 tuning[name] = value
         extras = [{k: v for k, v in each.extra.items() if "header" not in k} for each in profiles]
@@ -143,7 +143,7 @@ def manifest_of(
         task_from_run=os.path.relpath(task.folder, run) if task.folder and run else None,
         definition=combine(definition),
         legacy_fingerprint=legacy_fingerprint(task),
-        legacy_tuning=_tuning(settings, source_of),
+        legacy_tuning={k: v for k, v in _tuning(settings, source_of).items() if k != "tool_calls"},
         arm_tuning={n: _tuning(settings, _tool_code, arm.model) for n, arm in arms if arm.model},
         arm_caps=settings.arm_caps,
         start_from=start_from,

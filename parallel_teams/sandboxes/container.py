@@ -168,7 +168,7 @@ class _RunOptions(Sandbox):
         yield from ["--network=none"] * (not self.needs.network)
         yield from ("--security-opt=no-new-privileges", "--security-opt=label=disable")
         if self.engine.is_podman:
-            yield from ("--http-proxy=false", "--read-only-tmpfs=false")
+            yield "--http-proxy=false"
         else:  # Docker fills in only those that are not given
             yield from (f"--env={name}=" for each in _PROXIES for name in (each, each.upper()))
         if self._own_image:

@@ -308,6 +308,7 @@ async def rehearse(
             outcomes.append(error)
 
     sandbox, resources = make_sandbox("auto", task, task), Resources()
+    sandbox.install()
     with (
         tempfile.TemporaryDirectory() as scratch,
         VerifierPool(make_sandbox("auto", task, task.verifier), resources) as verifier,

@@ -97,7 +97,7 @@ class Scoreboard:
 
     def refuse(self, agent: int, step: int, why: str) -> Verdict:
         """Record a submission whose files could not even be frozen."""
-        verdict = Verdict(status="invalid", feedback=why)
+        verdict, self.repeated[agent] = Verdict(status="invalid", feedback=why), False
         self._record((next(self._ids), agent, step, self._clock()), "{}", verdict, 0.0)
         return verdict
 

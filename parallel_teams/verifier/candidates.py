@@ -104,7 +104,7 @@ class Candidate:
         return self
 
     def __exit__(self, *error: object) -> None:
-        self._program.kill()
+        self._program.__exit__(None, None, None)
 
 # %% ../../nbs/04_verifier/05_candidates.ipynb #6ee290d9
 def through_json(value: object) -> Any:

@@ -12,6 +12,7 @@ import dis
 import hashlib
 import linecache
 import random
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
@@ -218,7 +219,9 @@ class CodeReader(ModuleReader):
         node = _definition(code)
         for name in _imported(code, variables.get("__package__")):
             self.add_module(name)
-        names = {name for part in _with_inner(code) for name in part.co_names}
+        # `co_names` has attributes too, and `submission.run` is no use of a notebook's `run`.
+        steps = (step for part in _with_inner(code) for step in dis.get_instructions(part))
+        names = {step.argval for step in steps if re.match("LOAD_.*(GLOBAL|NAME)", step.opname)}
         used = {name: variables[name] for name in names & variables.keys()}
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             with suppress(ValueError):  # not yet assigned

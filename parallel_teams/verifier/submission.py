@@ -17,7 +17,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Self, TextIO, cast
 
-from ..files import File, FileRefused, Files, freeze, remove_tree, write_files
+from parallel_teams.files import (
+    File,
+    FileRefused,
+    Files,
+    freeze,
+    relative,
+    remove_tree,
+    write_files,
+)
 from ..sandboxes._base import Sandbox
 from ..verdicts import Invalid
 
@@ -118,6 +126,7 @@ class Submission:
             self._write(freeze(self.path, ["."]))
         for name, content in files.items():
             if isinstance(content, Path):
+                content.stat()  # a slip in the path is the verifier's error, and no empty folder
                 for source in content.rglob("*") if content.is_dir() else [content]:
                     if source.is_file():
                         file = File(source.read_bytes(), os.access(source, os.X_OK))
@@ -128,7 +137,7 @@ class Submission:
     def take(self, name: str) -> bytes:
         """The contents of a file that a program has left in the scratch copy."""
         try:
-            return freeze(self._scratch, [name])[name].content
+            return freeze(self._scratch, [name])[relative(name)].content
         except (FileRefused, KeyError, FileNotFoundError):
             raise Invalid(f"The program left no regular file {name} of a fit size.") from None
 

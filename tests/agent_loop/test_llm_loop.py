@@ -13,6 +13,7 @@ import pytest
 import tenacity
 from helpers import Fault, call, count_task, hill_task, processes_with, results, unique_seconds
 
+from parallel_teams.models.tool_formats import NativeCalls
 from parallel_teams.runs.folder import RunFolder
 from parallel_teams.runs.frames import run_seconds
 
@@ -276,3 +277,9 @@ def test_one_reply_without_usage_hides_no_spending(server, task):
     server.script = script
     teams = server.run(task, max_steps=3, price=(0, 1000), max_tokens=100).teams
     assert teams.select("cost", "unsettled_cost").row(0) == (None, pytest.approx(0.14))
+
+
+@pytest.mark.parametrize(("name", "kept"), [("str-replace", "str-replace"), ("a b", "unknown")])
+def test_the_history_keeps_a_tools_name_if_providers_accept_it(name, kept):
+    message = {"tool_calls": [{"id": "1", "function": {"name": name, "arguments": "{}"}}]}
+    assert NativeCalls([]).read(message)[0]["tool_calls"][0]["function"]["name"] == kept

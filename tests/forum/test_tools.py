@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import json
+from pathlib import Path
 
 import pytest
 from helpers import call, count_task, hill_task, results, search
@@ -192,3 +193,22 @@ def test_only_with_notices_is_a_new_leader_asked_to_post(server):
         run = server.run(count_task(), team_size=2, max_steps=2, notices=notices)
         asked = ["you lead. Call post" in told for n in (0, 1) for told in results(run, 0, n)]
         assert asked == [notices, False, False, False]
+
+
+def test_a_rehearsal_builds_the_python_of_its_task(monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(Path("empty").absolute()))
+
+    async def script(actor):
+        assert "environments" in await actor("bash", command="command -v python")
+
+    rehearse(script)
+
+
+def test_a_submission_that_is_refused_is_not_called_a_repeat():
+    async def script(actor):
+        await actor("submit", answer="1")
+        assert "same files" in await actor("submit", answer="1")
+        await actor("bash", command="rm answer.json")
+        assert "same files" not in await actor("submit")
+
+    rehearse(script)

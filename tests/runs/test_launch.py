@@ -7,6 +7,10 @@ import pytest
 from helpers import Fault, count_task, hill_task, search
 
 import parallel_teams as pt
+from parallel_teams.errors import SetupError
+from parallel_teams.runs.launch import new_folder
+from parallel_teams.runs.saved import manifest_of
+from parallel_teams.settings_file import resolve
 
 
 @pytest.fixture(autouse=True)
@@ -152,3 +156,18 @@ def test_a_refused_launch_leaves_its_out_usable():
 def test_a_need_is_refused_before_the_run(server):
     with pytest.raises(ValueError, match="gpus = 1"):
         pt.start(count_task(verifier={"gpus": 1}), **server.settings)
+
+
+def test_a_reply_that_may_fill_the_window_is_refused(server):
+    with pytest.raises(SetupError, match="leaves no room for a history"):
+        server.run(count_task(), max_steps=1, context=8192, max_tokens=8000)
+
+
+def test_launches_in_one_second_get_folders_of_their_own():
+    assert len({new_folder(count_task()) for _ in range(5)}) == 5
+
+
+def test_the_way_of_calling_tools_sets_runs_apart():
+    settings = resolve({"model": "openai/a", "tool_calls": "json"})
+    manifest = manifest_of(count_task(), settings)
+    assert (manifest.tuning, manifest.legacy_tuning) == ({"tool_calls": "json"}, {})

@@ -14,10 +14,13 @@ import pytest
 from helpers import Fault, call, count_task, hill_task, results, search, until
 
 import parallel_teams as pt
+from parallel_teams.runs.bracket_chart import bracket_chart
+from parallel_teams.runs.folder import RunFolder, Winner
 from parallel_teams.runs.handle import summary
 from parallel_teams.runs.launch import restart
 from parallel_teams.runs.scheduler import check_schedule
 from parallel_teams.settings_file import resolve
+from parallel_teams.verdicts import Measurement
 
 # Each workspace draws a number once, so that teams differ and keep their order.
 DRAW = "[ -s answer.json ] || date +%N | sed 's/^0*//' > answer.json"
@@ -166,6 +169,13 @@ def test_a_timed_team_is_ranked_on_fresh_measurements(server, tmp_path):
     run = server.run(task, teams=2, schedule="halving", max_steps=2)
     assert run.submissions["score"].min() == 1
     assert run.cuts.select("score", "pruned").rows() == [(5, False), (9, True)]
+
+    # The final round can choose a team that did not lead, and the chart goes by that round.
+    cut, folder = run.cuts["team"][1], RunFolder(run.path)
+    winner = Winner(team=cut, submission=1, measurement=Measurement(4, (3, 5), (3, 5)))
+    folder.record("finished", winner=winner)
+    assert run.best.team == cut
+    assert f"of team {cut}." in bracket_chart(folder).title.subtitle[2]
 
 
 def test_a_team_that_failed_is_not_pruned_and_catches_up(server, task):

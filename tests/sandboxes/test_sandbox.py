@@ -33,6 +33,9 @@ class TestEveryKind:
         outcome = shell(kind)("echo é; echo err >&2; printf '\\xff'; exit 7")
         assert (outcome.output, outcome.returncode) == ("é\nerr\n\ufffd", 7)
 
+    def test_multiprocessing_has_its_shared_memory(self, shell, kind):
+        assert shell(kind)("python -c 'import multiprocessing as m; m.Lock()'").returncode == 0
+
     def test_long_output_is_cut_in_the_middle(self, shell, kind):
         output = shell(kind)("seq 1000000").output
         assert output.startswith("1\n2\n")

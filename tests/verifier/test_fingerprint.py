@@ -312,3 +312,11 @@ def test_old_rows_join_a_new_pool_only_if_it_is_clear_which():
     old, new, edited = ("old", None, "max_cost=5"), ("new", "old", None), ("edited", "old", None)
     assert pools(old, new) == {"new": 4}
     assert pools(old, new, edited) == {"old": 2, "new": 2, "edited": 2}
+
+
+def test_a_variable_that_is_named_like_an_attribute_is_no_part_of_a_task():
+    def made(**variables):
+        exec("def verify(submission): return len(submission.run('ls').stdout) * N", variables)
+        return fingerprint(pt.Task(instruction="x", verify=variables["verify"]))
+
+    assert made(N=1) == made(N=1, run="a pilot", stdout=3) != made(N=2)

@@ -20,6 +20,7 @@ from parallel_teams.files import File
 from parallel_teams.resources import Resources
 from parallel_teams.sandboxes._base import make_sandbox
 from parallel_teams.verdicts import as_verdict
+from parallel_teams.verifier.candidates import Candidate
 from parallel_teams.verifier.pool import VerifierPool
 
 
@@ -330,3 +331,37 @@ def test_placing_and_taking_follow_no_link(tmp_path):
     (tmp_path / "answer.json").touch()
     assert "no regular file out" in pt.verify(count_task(verify=verify), tmp_path).feedback
     assert secret.read_text() == "kept"
+
+
+def test_a_path_to_take_is_normalised_and_one_to_place_must_exist():
+    def verify(submission):
+        missing = (submission.path / "answer.json").read_text() == "2"
+        submission.place({"tests": Path("no/such/tests")} if missing else {"out.txt": "7"})
+        return int(submission.take("./out.txt"))
+
+    taken, placed = verdicts(count_task(verify=verify), "1", "2")
+    assert (taken.score, placed.status) == (7, "error")
+
+
+def test_a_candidate_gives_its_pipes_back_when_it_is_closed():
+    def verify(submission):
+        counts = []
+        for _ in range(3):
+            with Candidate(submission, "solution.py", 30):
+                counts.append(len([*Path("/proc/self/fd").iterdir()]))
+        return counts[-1] - counts[0]
+
+    task = count_task(verify=verify, submit="solution.py")
+    assert verdicts(task, {"solution.py": File(b"")})[0].score == 0
+
+
+def test_the_tools_of_a_task_are_checked_like_those_of_a_protocol():
+    def probe(agent, x):
+        """Look."""
+
+    def bash(agent, command: str):
+        """Run."""
+
+    for function, message in ((probe, "must say what x is"), (bash, "two tools called bash")):
+        with pytest.raises(ValueError, match=message):
+            count_task(tools=[function])
