@@ -39,7 +39,7 @@ demo: export MODEL := $(MODEL)
 demo: export STEPS := $(or $(STEPS),2)
 
 lab: setup
-	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/jupyter lab --ServerApp.root_dir=. nbs/lab.ipynb
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/jupyter lab --allow-root --ServerApp.root_dir=. nbs/lab.ipynb
 
 study: setup
 	@mkdir -p runs

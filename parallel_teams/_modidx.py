@@ -2403,6 +2403,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                  'parallel_teams/store/database.py'),
                                                'parallel_teams.store.database.Store.submission': ( '02_store/store.html#store.submission',
                                                                                                    'parallel_teams/store/database.py'),
+                                               'parallel_teams.store.database.Store.writes_ahead': ( '02_store/store.html#store.writes_ahead',
+                                                                                                     'parallel_teams/store/database.py'),
                                                'parallel_teams.store.database.StoredFiles': ( '02_store/store.html#storedfiles',
                                                                                               'parallel_teams/store/database.py'),
                                                'parallel_teams.store.database.StoredFiles.__getitem__': ( '02_store/store.html#storedfiles.__getitem__',

@@ -8,6 +8,7 @@ __all__ = ['MAX_PATCH_LINES', 'MAX_PATCH_WIDTH', 'REPO_FLAGS', 'run', 'resume', 
 
 # %% ../nbs/12_interfaces/03_cli.ipynb #8ca3ae29
 import json
+import os
 import re
 import shlex
 import sys
@@ -30,7 +31,7 @@ if TYPE_CHECKING:
 # %% ../nbs/12_interfaces/03_cli.ipynb #4c2505e2
 def _print(text: object, error: bool = False) -> None:
     plain = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda m: repr(m[0])[1:-1], str(text))
-    print(plain, file=sys.stderr if error else sys.stdout)
+    print(plain, file=sys.stderr if error else sys.stdout, flush=True)
 
 
 MAX_PATCH_LINES, MAX_PATCH_WIDTH = 100, 500
@@ -318,6 +319,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         warnings.showwarning = lambda message, *_, **__: say("Warning", message)
         try:
             return int(given.pop("function")(**given))
+        except BrokenPipeError:  # the reader, such as `head`, has seen enough
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return 141
         except (SetupError, OSError) as error:
             say("Error", error)
             return 2

@@ -340,7 +340,12 @@ class RunFolder:
     def manifest(self) -> Manifest:
         file = self.path / "run.json"
         if not file.is_file():
-            raise SetupError(f"{self.path} holds no run.json. Give the folder that was `out`.")
+            cure = "Give the folder that was `out`."
+            if self.path.suffix.lower() == ".zip":
+                cure = "Unzip it first."
+            elif inside := runs_in(self.path):
+                cure = f"Give a run's own folder, such as {inside[0]}."
+            raise SetupError(f"{self.path} holds no run.json. {cure}")
         try:
             values = json.loads(file.read_bytes())
             check_format(values["format"], file)

@@ -93,7 +93,7 @@ FOLD_SECONDS = 10
 
 def _writes_ahead(path: Path) -> bool:
     with suppress(sqlite3.Error, SetupError), closing(Store(path)) as store:  # missing or damaged
-        return store.rows("PRAGMA journal_mode") == [("wal",)]
+        return store.writes_ahead()
     return False
 
 

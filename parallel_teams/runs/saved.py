@@ -9,7 +9,6 @@ __all__ = ['manifest_of', 'pickled_launch', 'load_launch', 'check_same_task', 'f
 # %% ../../nbs/09_runs/13_saved_launch.ipynb #b045ac46
 import io
 import json
-import math
 import os
 import pickle
 import sys
@@ -259,9 +258,12 @@ def check_changes(manifest: Manifest, given: Mapping[str, Any]) -> dict[str, Any
     every = [item for _, spec in manifest.arms for item in spec.limits.given.items()]
     limits = dict(sorted(every, key=lambda item: -item[1]))  # the lowest of each
     for name, value in wanted_limits.given.items():
-        if value < limits.get(name, math.inf):
+        if name not in limits:
+            has = ", ".join(f"{key}={most:g}" for key, most in limits.items()) or "only its cost"
+            raise SetupError(f"A resume cannot add a limit of {name}. It can raise {has}.")
+        if value < limits[name]:
             raise SetupError(
-                f"A resume can only raise {name}, and this run has {limits.get(name, 'none')}. "
+                f"A resume can only raise {name}, and this run has {limits[name]}. "
                 "Give the new total, and not the amount to add."
             )
     assert asked.profile

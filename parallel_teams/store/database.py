@@ -228,6 +228,10 @@ class Store:
         """Write one whole file with all that has been committed, even from a live store."""
         self.rows("VACUUM INTO ?", [str(path)])
 
+    def writes_ahead(self) -> bool:
+        """Whether its log has yet to be folded in, be that log there at the moment or not."""
+        return self.rows("PRAGMA journal_mode") == [("wal",)]
+
     def close(self) -> None:
         if self._writable:
             with suppress(sqlite3.OperationalError):  # a reader has it open, and it stays valid

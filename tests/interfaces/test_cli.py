@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -12,6 +13,8 @@ from helpers import ROOT, search, until
 
 import parallel_teams as pt
 from parallel_teams.cli import main
+from parallel_teams.runs.folder import RunFolder
+from parallel_teams.runs.saved import check_changes
 from parallel_teams.widgets.plan import papermill_command, python_call, three_shapes
 
 BIN = Path(sys.executable).parent
@@ -133,3 +136,27 @@ def test_a_tournament_runs_from_the_command_line_and_from_papermill():
     for _ in range(2):  # the second time picks the finished run up
         subprocess.run(command.removesuffix(" -p resume False"), shell=True, check=True)
     assert pt.load("b").cuts.equals(pt.load("[a]").cuts)
+
+
+def test_a_packed_run_is_pointed_to_and_a_limit_cannot_be_added():
+    shutil.copytree(ROOT / "tests/data/format-3", "unzipped/run")
+    with pytest.raises(ValueError, match=r"such as .*unzipped/run"):
+        pt.load("unzipped")
+    Path("run.zip").touch()
+    with pytest.raises(ValueError, match="Unzip it first"):
+        pt.load("run.zip")
+    with pytest.raises(ValueError, match="cannot add a limit of max_agent_tokens"):
+        check_changes(RunFolder(Path("unzipped/run")).manifest(), {"max_agent_tokens": 9})
+
+
+def test_a_reader_that_leaves_early_is_no_error():
+    reading, writing = os.pipe()
+    os.close(reading)
+    command = [
+        Path(sys.executable).with_name("parallel-teams"),
+        "status",
+        ROOT / "tests/data/format-3",
+    ]
+    done = subprocess.run(command, stdout=writing, stderr=subprocess.PIPE)
+    os.close(writing)
+    assert (done.returncode, done.stderr) == (141, b"")
