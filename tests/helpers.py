@@ -172,6 +172,11 @@ def search(task, **settings):
     return pt.run(task, harness="search", progress=False, **settings)
 
 
+def search_here(task, **settings):
+    """As `search`, without the cost of starting a runner."""
+    return asyncio.run(pt.run_here(task, harness="search", **settings))
+
+
 def results(run, team=0, agent=0):
     """What an agent was told after each call."""
     messages = run.transcript(team, agent)[2:]

@@ -9,7 +9,7 @@ from pathlib import Path
 import papermill
 import polars as pl
 import pytest
-from helpers import ROOT, call, count_task, hill_task, until
+from helpers import ROOT, call, count_task, hill_task, search_here, until
 
 import parallel_teams as pt
 from parallel_teams.analysis.comparisons import token_use
@@ -44,8 +44,7 @@ def test_a_stopped_run_is_compared_as_of_its_last_common_time():
 
 def test_runs_pool_unless_they_repeat_a_seed_or_differ_in_their_settings():
     for name, more in {"a": {}, "b": {"seed": 1}, "c": {}, "d": {"copy_probability": 1}}.items():
-        settings = {"harness": "search", "arms": ARMS, "max_steps": 3, "progress": False}
-        pt.run(hill_task(), out=f"runs/{name}", **settings, **more)
+        search_here(hill_task(), out=f"runs/{name}", arms=ARMS, max_steps=3, **more)
     teams = pt.read_scores(["runs", "runs/a"])
     assert len(teams) == 4 * 6
     with pytest.warns(DataNote, match="10 teams repeat others"):

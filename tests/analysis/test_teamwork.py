@@ -10,7 +10,7 @@ import numpy as np
 import papermill
 import polars as pl
 import pytest
-from helpers import ROOT, call, count_task, hill_task, search
+from helpers import ROOT, call, count_task, hill_task, search, search_here
 
 import parallel_teams as pt
 from parallel_teams.analysis.flows import Trace, reach_curve
@@ -33,7 +33,7 @@ def test_real_runs_match_the_theory():
 
 @pytest.mark.parametrize("groups", [1, 3, 7])
 def test_g_is_the_true_number_of_groups_however_much_they_copy(groups):
-    run = search(
+    run = search_here(
         "groundwater", teams=2, team_size=7, groups=groups, max_steps=40, copy_probability=0.5
     )
     work = pt.teamwork(run)
@@ -87,7 +87,7 @@ def test_an_arm_that_ends_early_or_has_no_score_distorts_no_race(server):
 
 def test_news_spreads_as_often_as_agents_look():
     task = pt.load_task("relay", stages=30, chance=0.02)
-    work = pt.teamwork(search(task, teams=8, team_size=6, max_steps=60, copy_probability=0.3))
+    work = pt.teamwork(search_here(task, teams=8, team_size=6, max_steps=60, copy_probability=0.3))
     curve = reach_curve(work.diffusion).filter(pl.col("delay").is_between(1, 4))
     assert curve["share"].to_list() == pytest.approx(1 - 0.7 ** np.arange(1, 5), abs=0.09)
     later = work.relay.filter(~pl.col("tied"), pl.col("score") > 1)
@@ -95,7 +95,7 @@ def test_news_spreads_as_often_as_agents_look():
 
 
 def test_the_relay_drops_no_letter():
-    run = search("groundwater", team_size=4, protocol="orchestrated", max_steps=12)
+    run = search_here("groundwater", team_size=4, protocol="orchestrated", max_steps=12)
     work, letters = pt.teamwork(run), run.journal.filter(kind="letter")
     assert work.messages["id"].to_list() == letters["id"].to_list()
     assert {0} < set(work.messages["agent"])
@@ -104,7 +104,9 @@ def test_the_relay_drops_no_letter():
 
 
 def test_a_team_that_never_reads_has_no_relay():
-    work = pt.teamwork(search(hill_task(), teams=2, team_size=4, max_steps=30, copy_probability=0))
+    work = pt.teamwork(
+        search_here(hill_task(), teams=2, team_size=4, max_steps=30, copy_probability=0)
+    )
     assert work.flows.is_empty()
     assert work.teams.select("handed_on", "joins", "delay").unique().rows() == [(0, 0, None)]
 
@@ -113,7 +115,7 @@ def test_the_direction_of_a_task_changes_nothing():
     hill = hill_task()
     valley = hill_task(verify=lambda s: -hill.verify(s), direction="min", floor=0)
     arms = [{"team_size": 1, "teams": 6}, {"team_size": 3, "teams": 3, "protocol": "orchestrated"}]
-    up, down = (pt.teamwork(search(task, arms=arms, max_steps=25)) for task in (hill, valley))
+    up, down = (pt.teamwork(search_here(task, arms=arms, max_steps=25)) for task in (hill, valley))
     assert up.teams.equals(down.teams)
     assert up.relay["score"].equals(-down.relay["score"])
     assert up.race["lead"].equals(down.race["lead"])
@@ -135,7 +137,7 @@ def test_reading_is_taxed_in_every_later_request(server):
     "task", [hill_task(feedback="final"), hill_task(verify=lambda s: float("nan"))]
 )
 def test_a_run_with_little_to_show_says_so(task):
-    run = search(task, arms=[{"team_size": 1}, {"team_size": 2}], max_steps=3)
+    run = search_here(task, arms=[{"team_size": 1}, {"team_size": 2}], max_steps=3)
     work = pt.teamwork(run)
     assert "Independent members" in work._repr_html_()
     assert work.checklist["met"][2] is None

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import polars as pl
 import pytest
-from helpers import ROOT, Fault, call, count_task, hill_task, results, search, until
+from helpers import ROOT, Fault, call, count_task, hill_task, results, search, search_here, until
 
 import parallel_teams as pt
 from parallel_teams.harnesses._conversation import replaceable_prompts
@@ -202,7 +202,7 @@ def test_every_protocol_resumes_to_the_same_search():
         until(lambda: run.status == "dead")
         restart(run)
     run.wait(progress=False)
-    calm = search(hill_task(), copy_probability=0.3, **shape)
+    calm = search_here(hill_task(), copy_probability=0.3, **shape)
     for name in ("submissions", "posts", "journal"):
         times = "seconds", "wait_seconds", "fields"
         first, second = (getattr(each, name).drop(times, strict=False) for each in (run, calm))

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from helpers import ROOT, call, count_task, hill_task, signal_tree, until
+from helpers import ROOT, call, count_task, hill_task, search_here, signal_tree, until
 
 import parallel_teams as pt
 from parallel_teams.runs import folder as run_folder
@@ -28,10 +28,6 @@ from parallel_teams.runs.saved import load_launch
 from parallel_teams.store.database import Store
 from parallel_teams.store.rows import EventRow, StepRow
 from parallel_teams.team import run as team_run
-
-
-def search_here(task, **settings):
-    return asyncio.run(pt.run_here(task, harness="search", **settings))
 
 
 @pytest.fixture

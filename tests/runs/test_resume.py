@@ -18,7 +18,18 @@ import papermill
 import polars as pl
 import psutil
 import pytest
-from helpers import ROOT, Fault, call, count_task, hill_task, results, search, signal_tree, until
+from helpers import (
+    ROOT,
+    Fault,
+    call,
+    count_task,
+    hill_task,
+    results,
+    search,
+    search_here,
+    signal_tree,
+    until,
+)
 
 import parallel_teams as pt
 from parallel_teams.runs.folder import RunFolder
@@ -46,7 +57,7 @@ def test_a_killed_and_extended_search_equals_an_undisturbed_one():
     run.wait(progress=False)
     assert pt.resume(run, max_steps=310, progress=False).status == "finished"
 
-    calm = search(hill_task(), max_steps=310, **shape)
+    calm = search_here(hill_task(), max_steps=310, **shape)
     for name in ("submissions", "posts", "steps", "agents", "teams"):
         times = "seconds", "wait_seconds", "history", "folder"
         assert (

@@ -1,6 +1,5 @@
 """Halving and tournaments. The models are scripted servers."""
 
-import asyncio
 import json
 import os
 import random
@@ -11,7 +10,7 @@ from pathlib import Path
 
 import polars as pl
 import pytest
-from helpers import Fault, call, count_task, hill_task, results, search, until
+from helpers import Fault, call, count_task, hill_task, results, search, search_here, until
 
 import parallel_teams as pt
 from parallel_teams.runs.bracket_chart import bracket_chart
@@ -26,10 +25,6 @@ from parallel_teams.verdicts import Measurement
 DRAW = "[ -s answer.json ] || date +%N | sed 's/^0*//' > answer.json"
 
 
-def here(task, **settings):
-    return asyncio.run(pt.run_here(task, harness="search", **settings))
-
-
 def bracket_of(run):
     return run.cuts, run.moves.drop("seconds"), run.submissions.select("team", "agent", "score")
 
@@ -40,7 +35,7 @@ def same_bracket(one, other):
 
 def test_a_tournament_uses_each_seat_once_and_is_compared_as_a_whole():
     arms = [{"budget": 13, "schedule": name} for name in ("tournament", "halving", "fixed")]
-    run = here(hill_task(), arms=arms, budget=13, max_steps=8)
+    run = search_here(hill_task(), arms=arms, budget=13, max_steps=8)
     grown, halved, fixed = run.teams.partition_by("schedule")
     assert run.status == "finished"
     assert grown["start_size"].to_list() == [5, 4, 4]
@@ -80,7 +75,7 @@ def test_a_tournament_uses_each_seat_once_and_is_compared_as_a_whole():
 @pytest.mark.parametrize("protocol", ["verified", "orchestrated"])
 def test_newcomers_play_under_any_protocol(protocol):
     shape = {"teams": 2, "team_size": 2, "protocol": protocol, "max_steps": 8}
-    run = here(hill_task(direction="min", floor=999), schedule="tournament", **shape)
+    run = search_here(hill_task(direction="min", floor=999), schedule="tournament", **shape)
     first, last = run.cuts["score"]
     newcomers = run.agents.filter(joined=1)
     assert first < last
@@ -89,7 +84,9 @@ def test_newcomers_play_under_any_protocol(protocol):
 
 
 def test_nobody_is_cut_while_nothing_separates_the_teams():
-    run = here(hill_task(verify=lambda s: 1), budget=4, teams=4, schedule="tournament", max_steps=4)
+    run = search_here(
+        hill_task(verify=lambda s: 1), budget=4, teams=4, schedule="tournament", max_steps=4
+    )
     assert set(run.teams["status"]) == {"finished"}
     assert not run.cuts["pruned"].any()
     assert len(run.cuts) == 8
@@ -288,7 +285,7 @@ def test_the_file_s_schedule_gives_way_to_a_comparison_and_to_a_fixed_shape():
 
 def test_a_bracket_leaves_fixed_teams_their_common_time_and_is_asked_for_as_it_was():
     arms = [{"teams": 3, "schedule": "halving"}, {"teams": 2}, {"teams": 2, "team_size": 3}]
-    teams = here(hill_task(), arms=arms, max_steps=4).teams
+    teams = search_here(hill_task(), arms=arms, max_steps=4).teams
     more = [arm for arm in pt.recommend(teams, 3).more_runs if "schedule" in arm]
     again = resolve({"arms": more, "harness": "search", "max_steps": 4}).teams
     assert [spec.size for spec in again] == [1] * 3 * 4
