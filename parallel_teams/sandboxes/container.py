@@ -168,7 +168,7 @@ class _RunOptions(Sandbox):
         yield from ["--network=none"] * (not self.needs.network)
         yield from ("--security-opt=no-new-privileges", "--security-opt=label=disable")
         if self.engine.is_podman:
-            yield "--http-proxy=false"
+            yield from ("--http-proxy=false", "--read-only-tmpfs=false")
         else:  # Docker fills in only those that are not given
             yield from (f"--env={name}=" for each in _PROXIES for name in (each, each.upper()))
         if self._own_image:
@@ -176,6 +176,8 @@ class _RunOptions(Sandbox):
         else:
             yield from [f"--user={os.getuid()}:{os.getgid()}"] * self._root_is_real
             yield from ("--read-only", "--cap-drop=ALL", "--tmpfs=/tmp:rw,exec,mode=1777")
+            # Newer Podman would make it read-only, and `multiprocessing` needs it.
+            yield from ["--tmpfs=/dev/shm:rw,mode=1777,size=64m"] * self.engine.is_podman
             yield from ("--env=HOME=/tmp", "--env=LANG=C.UTF-8")
         variables = self.task.variables_at(self.task.workdir or "/workspace")
         yield from (f"--env={name}={value}" for name, value in variables.items())
