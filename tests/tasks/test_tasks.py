@@ -43,7 +43,7 @@ def workspace(task, solution=None):
 
 def ladder_in_chapter(name):
     """The live scores in the table of the task's notebook, as they are written."""
-    (chapter,) = ROOT.glob(f"nbs/13_tasks/??_{name}.ipynb")
+    (chapter,) = ROOT.glob(f"nbs/14_tasks/??_{name}.ipynb")
     text = "".join(
         line for cell in json.loads(chapter.read_text())["cells"] for line in cell["source"]
     )
