@@ -220,6 +220,16 @@ class Task(Needs):
         return ()
 
     @property
+    def shown(self) -> tuple[Path, ...]:
+        """More of this machine that every sandbox gets: read-only, and where it is."""
+        return ()
+
+    @property
+    def private(self) -> tuple[Path, ...]:
+        """The folders that no sandbox may show, even inside one that it does show."""
+        return (self.folder,) if self.folder else ()
+
+    @property
     def fixed_floor(self) -> float | None:
         """The `floor`, or None if it is the starter's score."""
         return None if self.origin and "floor" not in self.model_fields_set else self.floor

@@ -82,6 +82,10 @@ class RepoTask(Task):
         return self.snapshot.origin
 
     @property
+    def private(self) -> tuple[Path, ...]:
+        return (*super().private, Path(self.origin.path))
+
+    @property
     def facts(self) -> list[str]:
         return [f"commit {self.origin.commit[:8]}", *super().facts]
 

@@ -79,12 +79,12 @@ class Sandbox(ABC):
 
     def __init__(self, task: Task, needs: Needs, hidden: Sequence[Path] = ()) -> None:
         self.task, self.needs = task, needs
-        self.hidden = [*hidden, *([task.folder] if task.folder else [])]
-        self.hidden += [Path(task.origin.path)] if task.origin else []
+        self.hidden = [*hidden, *task.private]
         self.mounts = task.mounts if getattr(needs, "data", True) else {}
         self.source = needs if needs.image or needs.dockerfile else task  # of the image
         self.leased: list[Gpu] | None = None
-        self.also_shown: Sequence[Path] = ()
+        self.also_shown: Sequence[Path] = task.shown
+        self.writable: Sequence[Path] = ()  # besides the workspace; only for a task's set-up
         self.python = task.environment or environment_path(task.requirements)
 
     def check(self) -> None:
@@ -117,8 +117,12 @@ class Sandbox(ABC):
     def showing(self, paths: Sequence[Path], but: Sequence[Path] = ()) -> Self:
         """The same recipe, with these files and folders too: read-only, and where they are."""
         own = copy(self)
-        own.also_shown, own.hidden = paths, [*self.hidden, *but]
+        own.also_shown, own.hidden = [*self.also_shown, *paths], [*self.hidden, *but]
         return own
+
+    def inside(self, workspace: Path) -> str:
+        """The path by which confined processes know this workspace."""
+        return str(workspace.resolve())
 
     def gpus(self) -> list[Gpu]:
         """Those for the next start: the leased ones, or else an agent's turn."""

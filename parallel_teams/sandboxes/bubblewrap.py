@@ -170,6 +170,9 @@ class Bubblewrap(OnThisMachine):
             options += ["--tmpfs", str(path), "--remount-ro", str(path)]
         return options
 
+    def inside(self, workspace: Path) -> str:
+        return str(WORKSPACE)
+
     def quota_monitor(self, workspace: Path) -> QuotaMonitor:
         return QuotaMonitor(Quota.of(self.needs), workspace)
 
@@ -181,6 +184,8 @@ class Bubblewrap(OnThisMachine):
         options += ["--proc", "/proc", "--remount-ro", "/proc", "--dev", "/dev", "--tmpfs", "/tmp"]
         options += ["--bind", str(workspace), str(WORKSPACE), "--chdir", str(WORKSPACE)]
         options += self._read_only
+        for folder in map(str, self.writable):
+            options += ["--bind", folder, folder]
         if self.needs.gpus:  # CUDA_VISIBLE_DEVICES then says which of them to use
             options += ["--ro-bind", "/sys", "/sys"]
             for device in map(str, Path("/dev").glob("nvidia*")):

@@ -186,6 +186,7 @@ class _RunOptions(Sandbox):
         inside = PurePosixPath(self.task.workdir or "/workspace")
         yield f"--workdir={inside}"
         yield _mount(workspace.absolute(), inside, "rw")
+        yield from (_mount(folder, str(folder), "rw") for folder in self.writable)
         data = {Path(inside, name): source for name, source in self.mounts.items()}
         data |= {path: path for path in self.also_shown}
         yield from (_mount(source, str(target), "ro") for target, source in data.items())
@@ -242,6 +243,9 @@ class Container(_RunOptions):
                 f"The task asks for memory_mb = {self.needs.memory_mb}, and the container engine "
                 "ignores it. Without root, it needs cgroup v2 with the controllers delegated."
             )
+
+    def inside(self, workspace: Path) -> str:
+        return self.task.workdir or "/workspace"
 
     def install(self) -> None:
         """The task's requirements are in the image, which the first start builds."""

@@ -181,7 +181,7 @@ class Landlock(OnThisMachine):
     ) -> subprocess.Popen[Any]:
         self.link_data(workspace := workspace.resolve())
         scratch = Path(tempfile.gettempdir(), f"pt-{secrets.token_hex(6)}").resolve()
-        own = [str(workspace), str(scratch / "tmp")]
+        own = [str(workspace), str(scratch / "tmp"), *map(str, self.writable)]
         variables = {"TMPDIR": own[1]} | self.variables(home=own[1], workspace=own[0])
         rules = [*self._read_only, *((folder, EVERYTHING) for folder in own)]
         if control:

@@ -30,7 +30,7 @@ class Unconfined(Sandbox):
         self, command: Sequence[str], workspace: Path, control: Path | None = None, **pipes: Any
     ) -> subprocess.Popen[Any]:
         self.link_data(workspace)
-        variables = self.variables(home=str(workspace), workspace=str(workspace))
+        variables = self.variables(home=str(workspace), workspace=self.inside(workspace))
         if control:
             variables["CONTROL"] = str(control)
         return subprocess.Popen(
