@@ -13,7 +13,7 @@ import re
 import shlex
 import sys
 import warnings
-from argparse import ArgumentParser
+from argparse import ArgumentParser, BooleanOptionalAction
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -49,7 +49,7 @@ def _print_winner(run: "pt.Run", best: "Best") -> None:
             _print(f"To make a branch of it: parallel-teams apply {shlex.quote(str(run.path))}")
         lines = patch.splitlines()
         if len(lines) <= MAX_PATCH_LINES and max(map(len, lines)) <= MAX_PATCH_WIDTH:
-            _print("\n" + patch.decode().replace("\r\n", "\n").rstrip())
+            _print("\n" + patch.decode(errors="replace").replace("\r\n", "\n").rstrip())
 
 
 def _print_status(run: "pt.Run", as_json: bool = False) -> Status:
@@ -88,8 +88,14 @@ _SEVERAL: dict[str, Any] = {"action": "append", "metavar": "PATH"}
 REPO_FLAGS: dict[str, dict[str, Any]] = {
     "instruction": {"help": "what agents are to do"},
     "editable": {"help": "what agents may change; once for each path", **_SEVERAL},
-    "test": {"help": "a command that must pass; with no --score, its passing tests are counted"},
+    "test": {"help": "a command that runs the tests; with no score, those that pass are counted"},
     "score": {"help": "a command that ends by printing a number"},
+    "metric": {"help": "the name of the number to read from the output of --score"},
+    "benchmark": {"help": "in place of --score, a command to time"},
+    "setup": {"help": "a command to run once, with a network, after our own set-up"},
+    "auto_setup": {"help": "work out how to install the project", "action": BooleanOptionalAction},
+    "build": {"help": "a command to run before the tests, in place of our own"},
+    "image": {"help": "a container image that has the toolchain"},
     "direction": {"choices": ["max", "min"]},
     "timed": {"help": "the score is a timing", "action": "store_const", "const": True},
     "hidden": {"help": "tests or data that agents do not get", **_SEVERAL},

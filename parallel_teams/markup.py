@@ -21,7 +21,7 @@ def show(value: object) -> Markup:
         return value
     if isinstance(value, int | float) and not isinstance(value, bool):
         return escape(f"{value:,}" if isinstance(value, int) else f"{value:,.6g}")
-    text = "\N{EN DASH}" if value is None else str(value)
+    text = "\N{EN DASH}" if value is None else str(value).encode(errors="replace").decode()
     if len(text) > MAX_TEXT:
         text = f"{text[:MAX_TEXT]}\n[... and {len(text) - MAX_TEXT:,} more characters]"
     return escape(text.encode(errors="replace").decode())  # half a surrogate pair cannot be sent

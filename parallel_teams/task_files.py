@@ -11,7 +11,7 @@ import ast
 import os
 import re
 import tomllib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -81,12 +81,11 @@ _THE_PROJECT = re.compile(r"(?:(?:-e|--editable=?)\s*)?(?:file:)?\.\.?/?(\[.*\])
 def expand_requirements(
     lines: Iterable[str],
     folder: Path,
-    extra: Callable[[str], Iterable[str]] = lambda name: (),
     depth: int = 0,
 ) -> Iterator[str]:
     """Plain requirements, from lines as pip reads them. Files are looked for in `folder`.
 
-    The project itself is left out. For `-e .[plot]`, `extra("plot")` stands in its place.
+    The project itself, as in `-e .`, is left out.
     """
     for line in (re.sub(r"(^|\s)(#.*|--hash[= ]\S+)", "", line).strip() for line in lines):
         if included := re.fullmatch(r"(?:-r|--requirement=?)\s*(.+)", line):
@@ -94,11 +93,8 @@ def expand_requirements(
                 raise SetupError(f"The requirements files in {folder} include each other.")
             text = read_text(file := folder / Path(included[1]).expanduser())
             inner = text.replace("\\\n", " ").splitlines()
-            yield from expand_requirements(inner, file.parent, extra, depth + 1)
-        elif project := _THE_PROJECT.fullmatch(line):
-            for name in re.findall(r"[\w-]+", project[1] or ""):
-                yield from extra(name)
-        elif line:
+            yield from expand_requirements(inner, file.parent, depth + 1)
+        elif line and not _THE_PROJECT.fullmatch(line):
             if depth and line.startswith("-"):
                 raise SetupError(
                     f"A requirements file in {folder} has the option {line!r}, which is not "

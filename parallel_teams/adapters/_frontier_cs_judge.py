@@ -21,7 +21,7 @@ from typing import IO, Any
 from ..cache import cached
 from ..errors import SetupError
 from ..output import cut_middle
-from ..verdicts import Invalid, Verdict
+from ..verdicts import Invalid, Verdict, Verifier
 from ..verifier.submission import Submission
 
 # %% ../../nbs/08_adapters/09_frontier_cs_judge.ipynb #67c89c9a
@@ -199,14 +199,14 @@ def mean_verdict(scores: list[CaseScore]) -> Verdict:
 
 # %% ../../nbs/08_adapters/09_frontier_cs_judge.ipynb #dd57b545
 @dataclass(frozen=True)
-class Contest:
+class Contest(Verifier):
     """Scores solution.cpp on `cases`. `checker` is the source of a checker or of an interactor."""
 
     checker: Path
     testlib: Path
     cases: tuple[Case, ...]
     interactive: bool
-    holdout = None  # it has no held-out data
+    holds_out = False
 
     @property
     def timeout(self) -> float:

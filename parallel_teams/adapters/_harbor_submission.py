@@ -110,9 +110,10 @@ class HarborTask(Task):
     def collect(self, workspace: Path) -> dict[str, File]:
         return self.present(workspace)
 
-    def init_scratch(self, folder: Path) -> None:
+    def init_scratch(self, folder: Path, submitted: Path) -> None:
         if self.artifacts and self.image and self.verifier.image == self.image:
             self.init_workspace(folder)  # the loose files that go with that image
+        super().init_scratch(folder, submitted)
 
 # %% ../../nbs/08_adapters/04_harbor_submission.ipynb #0b2f0bce
 def _archived(files: Files) -> Iterator[tuple[PurePosixPath, File]]:

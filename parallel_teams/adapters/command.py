@@ -21,11 +21,24 @@ from ..verdicts import Verdict
 from ..verifier.submission import Submission
 
 # %% ../../nbs/08_adapters/03_command.ipynb #0917f8a5
-def last_report(output: str) -> object:
+def _last_result(text: str, metric: str) -> dict[str, object] | None:
+    """The last JSON object that gives a score or feedback, unlike a line of a JSON log."""
+    decoder = json.JSONDecoder(parse_int=float)
+    for rest in reversed(text.split("\n{")[1:]):
+        with suppress(ValueError, RecursionError):
+            found: dict[str, object] = decoder.raw_decode("{" + rest)[0]
+            if metric in found or "feedback" in found:
+                return found
+    return None
+
+
+def last_report(output: str, metric: str = "score") -> object:
     """The number or JSON object that the output ends with, or None."""
     text = "\n" + output.removeprefix("\ufeff").strip()
     with suppress(ValueError):
-        return float(text.rpartition("\n")[2])
+        number = float(text.rpartition("\n")[2])
+        result = _last_result(text, metric)
+        return number if result is None or result.get(metric) == number else None
     with suppress(ValueError, RecursionError):
         return json.loads(text[text.rindex("\n{") :], parse_int=float)
     return None
@@ -42,11 +55,14 @@ class Command:
         result = run_shell(submission, self.command)
         if result.returncode:
             return grader_failed(f"The grader failed, with exit code {result.returncode}.", result)
-        report = last_report(result.stdout)
+        report = last_report(result.stdout, self.metric)
         metrics = report if isinstance(report, dict) else {self.metric: report}
         score, feedback = metrics.pop(self.metric, None), str(metrics.pop("feedback", None) or "")
         if not isinstance(score, float):
-            why = f'The grader ended on neither a number nor JSON with a number "{self.metric}".'
+            why = (
+                f'The grader ended on neither a number nor JSON with a number "{self.metric}". '
+                "A number after a JSON result does not count."
+            )
             return grader_failed(feedback or why, result)
         return Verdict(score, feedback, metrics)
 

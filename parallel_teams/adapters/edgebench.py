@@ -19,7 +19,7 @@ from pydantic import BaseModel, PositiveFloat, PositiveInt, ValidationError
 from ..errors import SetupError
 from ..task import Task, megabytes
 from ..task_files import read_config, read_text
-from ..verdicts import Invalid, Verdict
+from ..verdicts import Invalid, Verdict, Verifier
 from ..verifier.submission import Submission
 
 # %% ../../nbs/08_adapters/06_edgebench.ipynb #6cb05741
@@ -65,7 +65,7 @@ def read_result(output: str) -> JudgeResult | None:
 
 # %% ../../nbs/08_adapters/06_edgebench.ipynb #3e568b16
 @dataclass(frozen=True)
-class Judge:
+class Judge(Verifier):
     command: str
     seconds: float
     all_must_pass: bool

@@ -18,10 +18,11 @@ from ._helpers import read_python
 from ..errors import SetupError
 from ..task import Task
 from ..task_files import expand_requirements, read_text, read_toml
+from ..verdicts import Verifier
 
 # %% ../../nbs/08_adapters/02_folder.ipynb #069856e1
 @dataclass(frozen=True)
-class VerifyFile:
+class VerifyFile(Verifier):
     """The `verify` function of a file, imported at its first use."""
 
     path: Path

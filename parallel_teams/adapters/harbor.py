@@ -21,7 +21,7 @@ from ..files import freeze
 from ..sandboxes._changes import CHANGES, RESTORE
 from ..task import Task, megabytes
 from ..task_files import read_text, read_toml
-from ..verdicts import Verdict
+from ..verdicts import Verdict, Verifier
 from ..verifier.submission import Submission
 
 # %% ../../nbs/08_adapters/05_harbor.ipynb #14c432ac
@@ -55,7 +55,7 @@ def read_reward(printed: str, key: str | None) -> tuple[float, dict[str, Any]]:
 
 # %% ../../nbs/08_adapters/05_harbor.ipynb #ff947955
 @dataclass(frozen=True)
-class Tests:
+class Tests(Verifier):
     folder: Path
     seconds: float
     variables: tuple[str, ...]

@@ -37,7 +37,7 @@ from parallel_teams.task_files import (
     read_config,
     read_text,
 )
-from ..verdicts import Invalid, Verdict
+from ..verdicts import Invalid, Verdict, Verifier
 from ..verifier.submission import Result, Submission
 
 # %% ../../nbs/08_adapters/08_openevolve.ipynb #e1bc63e9
@@ -126,14 +126,14 @@ class StageReport(BaseModel):
 
 # %% ../../nbs/08_adapters/08_openevolve.ipynb #55e4fd22
 @dataclass(frozen=True)
-class Evaluator:
+class Evaluator(Verifier):
     program: str
     files: Mapping[str, str | Path]
     seconds: float  # for all stages together
     thresholds: tuple[float, ...]  # none, if there is no cascade
     features: tuple[str, ...]
     artifacts: bool
-    holdout = None  # it has no held-out data
+    holds_out = False
 
     def call(
         self, submission: Submission, names: Sequence[str], seconds: float

@@ -30,7 +30,7 @@ from ..runs.backend import check_machine, open_context, play_team, run_event_loo
 from ..settings import TeamSpec
 from ..store.database import Store
 from ..store.rows import Row
-from ..team.run import init_workspaces
+from ..team.run import Workspaces
 from ..verdicts import Starter
 
 # %% ../../nbs/12_cluster/04_host.ipynb #98f9b466
@@ -84,10 +84,11 @@ class HostService:
     ) -> Starter | None:
         """Check this machine, open the context, and say what the starter scores here."""
         task, settings = bundle.unpack(self._scratch / "task")
-        self._settings = settings
+        self._settings, hidden = settings, [self._scratch, *hidden]
         check_machine(task, settings, visible_gpus(ALL_GPUS)[: task.gpus] if task.gpus else ())
         resources = RemoteResources(self._rpc, verifiers)
-        context = open_context(task, settings, resources, [self._scratch, *hidden])
+        task = task.prepared(settings.sandbox, hidden)
+        context = open_context(task, settings, resources, hidden)
         self._context = await self._cleanup.enter_async_context(context)
         return self._context.starter
 
@@ -110,8 +111,9 @@ class HostService:
             await asyncio.to_thread(sender.mark_synced)
         with closing(ReplicatedStore.create(home / "team.db")) as store:
             store.forward = lambda rows: self._rpc.notify("append_rows", team, rows)
-            await init_workspaces(spec, store, home / "agents", context)
+            (home / "agents").mkdir(mode=0o700, exist_ok=True)
             if spec.newcomers:  # their workspaces must be whole in the run folder before they play
+                await Workspaces(spec, store, home / "agents", context).made
                 await checkpoint()
             async with asyncio.TaskGroup() as group:
                 job = group.create_task(play_team(team, spec, self._settings, store, home, context))

@@ -27,12 +27,12 @@ from ..files import Files, remove_tree
 from ..processes import race
 from ..resources import Hint, Resources
 from ..runs.folder import RunFolder
-from ..runs.starter import save_starter
 from ..settings import TeamSpec
 from ..status import StopReason
 from ..store import queries
 from ..store.database import Store
 from ..store.rows import Row
+from ..verdicts import Starter
 
 # %% ../../nbs/12_cluster/05_host_client.ipynb #22063bf0
 def host_proxy_class() -> type:
@@ -156,7 +156,9 @@ class HostClient:
     async def _upload(self, sender: FolderSender) -> None:
         await sender.send(lambda chunks: self._rpc.request("upload", chunks))
 
-    async def prepare(self, bundle: TaskBundle, verifiers: int, hidden: list[Path]) -> None:
+    async def prepare(
+        self, bundle: TaskBundle, verifiers: int, hidden: list[Path]
+    ) -> Starter | None:
         """Send the task, and have the host check its machine."""
         try:
             for path in bundle.paths:
@@ -164,8 +166,7 @@ class HostClient:
             for path, digest in bundle.data.items():
                 if not await self._rpc.request("link_shared", path, bundle.run, digest):
                     await self._upload(bundle.sender(path, "task"))
-            starter = await self._rpc.request("prepare", bundle, verifiers, hidden)
-            save_starter(self._folder, starter)
+            starter: Starter | None = await self._rpc.request("prepare", bundle, verifiers, hidden)
         except (SetupError, RemoteError) as error:
             raise SetupError(f"On {self.name}: {error}") from None
         except ConnectionLost:
@@ -174,6 +175,7 @@ class HostClient:
                 "node needs the launcher's version of it, in the Python that runs Ray."
             ) from None
         self._ready = True
+        return starter
 
     async def play(self, team: int, spec: TeamSpec, store: Store, gpus: str = "") -> None:
         """Play a team on from `store` and its last checkpoint. May raise `ConnectionLost`."""

@@ -23,8 +23,9 @@ from .task_bundle import pack
 from ..errors import SetupError, describe_error
 from ..files import Files
 from ..resources import Resources
-from ..runs.backend import Backend
+from ..runs.backend import Backend, check_room
 from ..runs.folder import RunFolder
+from ..runs.starter import save_starter
 from ..settings import Settings, TeamSpec
 from ..status import AT_CUT, Status, StopReason
 from ..task import Task
@@ -84,7 +85,8 @@ class HostPool:
         try:
             verifiers = requests.verifier_count(node.total, task, self.settings)
             hidden = [self.folder.path, *([task.folder] if task.folder else [])]
-            await client.prepare(self._bundle, verifiers, hidden)
+            starter = await client.prepare(self._bundle, verifiers, hidden)
+            save_starter(self.folder, starter, task.base())
             self.ready[node.id] = client
             await asyncio.shield(running)
             print(f"{node.name} was lost.", file=sys.stderr)
@@ -174,6 +176,7 @@ async def open_cluster(
     folder: RunFolder, task: Task, settings: Settings, resources: Resources
 ) -> AsyncIterator[Backend]:
     assert settings.ray_address
+    check_room(folder, task)
     pool, sizes = HostPool(folder, task, settings, resources), [t.size for t in settings.teams]
     async with connected(settings.ray_address), aclosing(pool):
         requests.check_fit([node.total for node in await live_nodes()], task, settings)

@@ -18,7 +18,7 @@ from typing import Any
 
 from ..errors import SetupError, describe_error
 from ..processes import race
-from ..resources import Bill, Hint, OutOfMoney, Resources
+from ..resources import TESTER, VERIFIER, Bill, Hint, OutOfMoney, Resources
 from ..status import StopReason
 
 # %% ../../nbs/12_cluster/01_rpc.ipynb #b80c9fe0
@@ -168,9 +168,8 @@ class RemoteResources(Resources):
     async def slot(self, service: str) -> AsyncIterator[float]:
         asked = time.monotonic()
         await self._rpc.drain()  # search agents can write faster than the runner records
-        async with (
-            super().slot(service) if service == "verifier" else self._lease(service, 0, None)
-        ):
+        on_this_node = service in (VERIFIER, TESTER)
+        async with super().slot(service) if on_this_node else self._lease(service, 0, None):
             yield time.monotonic() - asked
 
     async def on_record(self) -> None:

@@ -18,8 +18,9 @@ from typing import Any
 
 import cloudpickle
 
-from .file_sync import FolderSender, Skip, list_tree
+from .file_sync import FolderSender
 from ..errors import SetupError
+from ..files import Skip, list_tree
 from ..settings import Settings
 from ..task import Task
 from ..verifier.code_digest import is_installed, sha256

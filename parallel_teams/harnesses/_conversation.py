@@ -9,8 +9,10 @@ __all__ = ['MAX_FAILURES', 'Preamble', 'Conversation', 'run_agent', 'replaceable
 import asyncio
 import json
 import logging
-from collections.abc import Awaitable, Iterator
+from collections.abc import Coroutine, Iterator
+from contextlib import closing
 from dataclasses import dataclass
+from typing import Any
 
 from .. import plugins
 from ._context import History
@@ -165,8 +167,7 @@ def _begin(agent: Agent, tool_format: ToolFormat, preamble: Preamble | None) -> 
                 _tell(agent, history, {"role": "user", "content": "\n\n".join(news)})
         return history
     prompts, role = team.prompts, agent.role
-    begin = "begin.repo" if team.task.origin else "begin"
-    nudge = prompts.nudge(role, team.size, "play" if team.task.interactive else begin)
+    nudge = prompts.nudge(role, team.size, "play" if team.task.interactive else team.task.opening)
     identity = prompts.say("identity", number=agent.number, nudge=nudge)
     identity = " ".join(filter(None, [identity, *_circumstances(agent)]))
     starter = team.scoreboard.goals.starter
@@ -200,10 +201,12 @@ def _close_step(agent: Agent, tool_format: ToolFormat, history: History) -> None
         _tell(agent, history, {"role": "user", "content": _go_on(agent)})
 
 # %% ../../nbs/06_agent_loop/13_conversation.ipynb #9dd69125
-async def run_agent(agent: Agent, work: Awaitable[None], resources: Resources) -> None:
-    """Await one agent's `work`, and record why it ended."""
+async def run_agent(agent: Agent, work: Coroutine[Any, Any, None], resources: Resources) -> None:
+    """Await one agent's `work` once it has a workspace, and record why it ended."""
     try:
-        await work
+        with closing(work):  # a stop may come before it has begun
+            await agent.has_workspace.wait()
+            await work
     except OutOfMoney:
         agent.stop_reason = agent.team.why_broke()
     except ModelError as error:

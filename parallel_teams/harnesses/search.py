@@ -158,6 +158,8 @@ def policy_for(tools: Collection[str]) -> type[SearchAgent] | None:
 
 # %% ../../nbs/07_other_harnesses/02_search.ipynb #0c95f90f
 async def work(agents: Sequence[Agent], options: Options) -> None:
+    for agent in agents:
+        await agent.has_workspace.wait()
     members = [(policy_for(agent.tools) or SearchAgent)(agent, options) for agent in agents]
     for member in members:
         member.recall()

@@ -14,7 +14,8 @@ from typing import Annotated, Any
 
 from pydantic import Field, StringConstraints
 
-from ..files import FileRefused, Files, freeze, remove_files, write_files
+from ..errors import printable
+from ..files import File, FileRefused, Files, freeze, write_files
 from ..protocol import Protocol, as_line
 from .forum import After, find_post, list_titles
 from ..store.database import StoredFiles
@@ -116,17 +117,17 @@ def read_post(agent: Agent, id: int) -> str:
 
 # %% ../../nbs/05_forum/09_verified.ipynb #857c5464
 def _copy_in(agent: Agent, id: int, files: Files) -> dict[str, Any]:
-    # A change to a repository includes its deletions, so there the agent's other files go too.
-    own = agent.team.task.present(agent.workspace) if agent.team.task.origin else {}
-    for path in files:
+    overlay, own = agent.team.task.overlay(agent.workspace, files, exact=False), dict[str, File]()
+    for path in (*overlay.files, *overlay.removed):
         with suppress(FileRefused):
-            own |= freeze(agent.workspace, [path])
+            own |= freeze(agent.workspace, [path], any_name=True)
     aside = f"{ATTACHMENTS}/before-{id}-at-step-{agent.step}"
-    lost = {f"{aside}/{path}": file for path, file in own.items() if files.get(path) != file}
-    changed = [path for path in files if not agent.team.task.origin or own.get(path) != files[path]]
+    lost = {
+        f"{aside}/{path}": file for path, file in own.items() if overlay.files.get(path) != file
+    }
     write_files(agent.workspace, lost)
-    remove_files(agent.workspace, own.keys() - files.keys())
-    write_files(agent.workspace, {path: files[path] for path in changed})
+    overlay.lay_on(agent.workspace)
+    changed = list(map(printable, overlay.files))
     return {"files": changed, **({"your_old_files": aside} if lost else {})}
 
 # %% ../../nbs/05_forum/09_verified.ipynb #2d2b8eee

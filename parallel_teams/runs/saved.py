@@ -105,14 +105,6 @@ def _shown(settings: Settings) -> dict[str, Any]:
     return shown | ({"profiles": profiles} if profiles else {})
 
 
-def _task_options(task: Task) -> dict[str, str]:
-    """What the lab's form needs to make the task again."""
-    names = ("test", "score", "holdout") * bool(task.origin)
-    options = {name: getattr(task.verify, name, None) for name in names}
-    options |= {"editable": task.origin and ", ".join(task.submit), "instance": task.instance}
-    return {name: value for name, value in options.items() if isinstance(value, str) and value}
-
-
 def manifest_of(
     task: Task, settings: Settings, run: Path | None = None, start_from: Lineage | None = None
 ) -> Manifest:
@@ -146,7 +138,7 @@ def manifest_of(
         arm_tuning={n: _tuning(settings, _tool_code, arm.model) for n, arm in arms if arm.model},
         arm_caps=settings.arm_caps,
         start_from=start_from,
-        task_options=_task_options(task),
+        task_options=task.options,
         profile_name=settings.profile_name,
         instruction=cut_middle(task.instruction, 4000),
     )
@@ -195,6 +187,11 @@ def load_launch(folder: RunFolder) -> tuple[Task, Settings, dict[str, str]]:
 
     This process takes on the launcher's working folder and import path.
     """
+    if (manifest := folder.manifest()).origin and manifest.format < 4:
+        raise SetupError(
+            f"{folder.path} was scored by an earlier release, which set up and tested repositories "
+            "in another way. To go on from its winner, start a new run with it as `start_from`."
+        )
     try:
         (cwd, path), before, values, *code = pickle.loads(
             (folder.path / "launch.pickle").read_bytes()

@@ -7,20 +7,22 @@ __all__ = ['read_start']
 
 # %% ../../nbs/10_runs/12_warm_start.ipynb #a0517c38
 import warnings
+from collections.abc import Iterable
+from itertools import chain
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from ..cache import digest_of
 from ..errors import SetupError, listed
-from ..files import FileRefused, Files, Overlay, freeze
+from ..files import FileRefused, Overlay
 from .folder import Lineage, RunFolder
-from .starter import load_starter
+from .starter import open_start
 from .winner import find_best
 from ..store.rows import pack_files
 from ..task import Task
 
 # %% ../../nbs/10_runs/12_warm_start.ipynb #613acbe5
-def _check_fits(files: Files, task: Task, source: Path) -> None:
+def _check_fits(files: Iterable[str], task: Task, source: Path) -> None:
     if not any(PurePosixPath(path).is_relative_to(part) for path in files for part in task.submit):
         raise SetupError(
             f"start_from: {source} has nothing that {task.name!r} takes as a submission "
@@ -31,11 +33,11 @@ def _check_fits(files: Files, task: Task, source: Path) -> None:
 def _from_run(folder: RunFolder, task: Task) -> tuple[Overlay, dict[str, Any]]:
     if not (best := find_best(folder)):
         raise SetupError(f"start_from: the run in {folder.path} has no valid submission.")
-    _check_fits(files := best.read(), task, folder.path)
-    manifest, starter = folder.manifest(), load_starter(folder, with_files=True)
-    before = starter.files if starter else {}
-    changed = {p: file for p, file in files.items() if before.get(p) != file and not task.skips(p)}
-    removed = tuple(path for path in before if path not in files and not task.skips(path))
+    manifest, change = folder.manifest(), best.change()
+    with open_start(folder) as start:
+        _check_fits({*start.files, *change.files}.difference(change.removed), task, folder.path)
+    changed = {path: file for path, file in change.files.items() if not task.skips(path)}
+    removed = tuple(path for path in change.removed if not task.skips(path))
     if task.origin and manifest.origin and manifest.origin.commit != task.origin.commit and changed:
         warnings.warn(
             f"start_from is a run of commit {manifest.origin.commit[:8]}. Its {listed(changed)} "
@@ -47,16 +49,14 @@ def _from_run(folder: RunFolder, task: Task) -> tuple[Overlay, dict[str, Any]]:
 
 # %% ../../nbs/10_runs/12_warm_start.ipynb #0a477ee3
 def _from_folder(source: Path, task: Task) -> Overlay:
-    def skip(path: str) -> bool:
-        return PurePosixPath(path).name == ".env" or task.skips(path)
-
     if task.folder and task.folder.resolve().is_relative_to(source):
         raise SetupError(f"start_from: {source} would show agents the verifier. Use a sub-folder.")
     try:
-        files = freeze(source, ["."], skip)
+        files = task.files_in(source)
     except FileRefused as why:
         raise SetupError(f"start_from: in {source}, {why}") from None
-    _check_fits(files, task, source)
+    unchanged = (path for path in task.base() or () if (source / path).exists())
+    _check_fits(chain(files, unchanged), task, source)
     return Overlay(files)
 
 

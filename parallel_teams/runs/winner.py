@@ -9,6 +9,7 @@ __all__ = ['Best', 'find_best', 'write_best', 'has_patch', 'describe', 'patch_to
 import shutil
 import tempfile
 import warnings
+from collections.abc import Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -17,12 +18,12 @@ from pathlib import Path
 from markupsafe import Markup
 
 from ..errors import SetupError
-from ..files import File, write_files
+from ..files import File, Overlay, write_files
 from ..git import make_branch, make_patch
 from ..markup import card, diff, file_list, folded
 from . import frames
 from .folder import RunFolder, Winner
-from .starter import load_starter
+from .starter import load_starter, open_start
 from ..store.database import Store
 from ..verdicts import SIGN, beats
 
@@ -52,21 +53,43 @@ class Best:
             return self._folder.path / "best"
         return self.write(Path(tempfile.mkdtemp(prefix="best-")))
 
-    def read(self) -> dict[str, File]:
+    def _submitted(self) -> dict[str, File]:
         with closing(Store(self._folder.store(self.team))) as store:
             return store.files(self._files)
 
+    def change(self) -> Overlay:
+        """What it does to the starting files."""
+        with open_start(self._folder) as start:
+            return start.change(self._submitted())
+
+    def _each_file(self) -> Iterator[tuple[str, File]]:
+        submitted = self._submitted()
+        with open_start(self._folder) as start:
+            if start.packed:
+                change = start.change(submitted)
+                submitted, gone = dict(change.files), {*change.files, *change.removed}
+                yield from ((path, start.files[path]) for path in start.files if path not in gone)
+        yield from submitted.items()
+
+    def read(self) -> dict[str, File]:
+        return dict(self._each_file())
+
     def write(self, target: Path) -> Path:
-        write_files(target, self.read())
+        for path, file in self._each_file():
+            write_files(target, {path: file})
         return target
 
     @cached_property
     def patch(self) -> str:
         """The change from the starting files, as text for `git apply`."""
-        if not (starter := load_starter(self._folder, with_files=True)):
+        if not load_starter(self._folder):
             raise SetupError(f"This run has no record of its starting files. See {self.path}.")
-        origin = self._folder.manifest().origin
-        return make_patch(starter.files, self.read(), origin.prefix if origin else "")
+        origin, change = self._folder.manifest().origin, self.change()
+        with open_start(self._folder) as start:
+            before = {
+                p: start.files[p] for p in (*change.files, *change.removed) if p in start.files
+            }
+        return make_patch(before, change.files, origin.prefix if origin else "")
 
     def apply(self, branch: str | None = None, *, repo: str | Path | None = None) -> str:
         """Commit the patch on a new branch, and return its name. The working tree is left alone.
@@ -130,8 +153,8 @@ def write_best(folder: RunFolder, winner: Winner | None = None) -> None:
 
 def has_patch(folder: RunFolder) -> bool:
     """Whether agents began with files, so that a patch says more than the winner's own files do."""
-    starter = load_starter(folder, with_files=True)
-    return bool(starter and starter.files)
+    with open_start(folder) as start:
+        return bool(start.files)
 
 # %% ../../nbs/10_runs/05_winner.ipynb #4675dddd
 def describe(best: Best) -> str:

@@ -254,6 +254,9 @@ class StoredFiles(Mapping[str, File]):
         query = "SELECT content FROM blobs WHERE digest = ?"
         return File(self._store.rows(query, [digest])[0][0], executable)
 
+    def __contains__(self, path: object) -> bool:
+        return path in self._index
+
     def __iter__(self) -> Iterator[str]:
         return iter(self._index)
 

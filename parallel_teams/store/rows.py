@@ -19,7 +19,7 @@ from ..files import Files
 from ..status import Ending, Status
 
 # %% ../../nbs/02_store/01_rows.ipynb #e9c28bc2
-FORMAT = 3
+FORMAT = 4
 
 
 @dataclass(frozen=True)

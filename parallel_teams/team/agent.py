@@ -179,6 +179,7 @@ class Agent(Member):
     stop_reason: StopReason | None = None
     problem: str = ""
     cleanup: AsyncExitStack = field(default_factory=AsyncExitStack)  # for what a tool has started
+    has_workspace: asyncio.Event = field(default_factory=asyncio.Event)
 
     def __post_init__(self) -> None:
         self.caller = Caller(self.charge, self.team.clock, self.team.spec.arm)

@@ -44,6 +44,10 @@ TEXTS = {
     "repo.test": "`{test}` must pass.",
     "repo.count": "Your score is the number of tests that pass in `{test}`.",
     "repo.score": "`{score}` prints your score.",
+    "repo.benchmark": "Your score is the seconds that `{benchmark}` takes.",
+    "repo.metric": "It is the last value of {metric}.",
+    "repo.build": "Your change is built with `{build}`. What you build yourself is not submitted.",
+    "repo.excused": "These tests fail without your change, and need not pass: {tests}.",
     "repo.hidden": "The scoring also uses tests or data that you do not have.",
     "share": "The run has a cap on spending, of which your share is ${dollars}.",
     "cuts": "At {shares} of your limits, teams are ranked by their best submission and the worse "
@@ -99,11 +103,7 @@ _AMOUNTS = {
 MAX_PACKAGES = 60
 
 
-def _packages(task: Task) -> str:
-    names = list(task.requirements)
-    if task.environment:
-        found = task.environment.glob("lib/python*/site-packages/*.dist-info")
-        names = sorted({path.name.partition("-")[0].lower() for path in found})
+def _packages(names: list[str]) -> str:
     more = f" and {len(names) - MAX_PACKAGES} more" * (len(names) > MAX_PACKAGES)
     return ", ".join(names[:MAX_PACKAGES]) + more or "only its standard library"
 
@@ -125,8 +125,8 @@ class Prompts:
             yield self.say("data", folders=", ".join(f"{name}/" for name in task.mounts))
         cores = task.cpus or len(usable_cores())
         yield self.say("machine" + ".stock" * stock, cores=cores, memory=Quota.of(task).memory_mb)
-        if not (task.image or task.dockerfile):  # what an image holds is not known
-            yield self.say("packages", packages=_packages(task))
+        if (packages := task.packages()) is not None:
+            yield self.say("packages", packages=_packages(packages))
         if not task.network:
             yield self.say("offline")
 

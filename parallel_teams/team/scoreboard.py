@@ -23,7 +23,7 @@ from ..status import StopReason
 from ..store import queries
 from ..store.database import SUBMITTED, Store, StoredFiles
 from ..store.rows import EventRow, HoldoutRow, RemeasuredRow, SubmissionRow, pack_files
-from ..verdicts import Starter, Verdict, beats
+from ..verdicts import Starter, Verdict, as_verifier, beats
 from ..verifier.pool import VerifierPool
 from ..verifier.remeasure import FINALISTS, Finalist, remeasure
 
@@ -157,7 +157,7 @@ class Scoreboard:
             )
             score = found[1].score if found else None
         # A change can add tests, such as doctests, and so pass as many while some still fail.
-        own = metrics.get("best_possible") if self._verifier.task.origin else None
+        own = metrics.get("best_possible") if self._verifier.task.scores_starter else None
         self.solved |= meets(goals.best_possible) and (
             not isinstance(own, int | float) or meets(own)
         )
@@ -204,7 +204,7 @@ class Scoreboard:
 
     async def hold_out(self) -> None:
         """Score the team's best once more, unless the verifier says it has no held-out data."""
-        if getattr(self._verifier.task.verify, "holdout", True) is None:
+        if not as_verifier(self._verifier.task.verify).holds_out:
             return
         best = self._store.best(self._direction)
         if best and not queries.holdout(self._store, best.id):

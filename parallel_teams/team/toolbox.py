@@ -87,7 +87,8 @@ def _may_replace(agent: Agent, name: str, old: bytes, new: bytes) -> bool:
     if not old.strip() or _is_of_its_kind(name, new):
         return True
     starter = agent.head_start or agent.team.scoreboard.goals.starter
-    start = starter.files.get(name, File(b"")).content if starter else b""
+    unchanged = (agent.team.task.base() or {}).get(name, File(b""))
+    start = (starter.files.get(name, unchanged) if starter else unchanged).content
     revised = old == agent.last_answer and bool(_SUMMARY.match(old) or not _SUMMARY.match(new))
     return not _is_of_its_kind(name, old) and (revised or old == start)
 
@@ -116,7 +117,7 @@ async def submit(agent: Agent, answer: Annotated[str, _AsText] | None = None) ->
     """Submit your workspace's files. Give `answer` only as the whole new text of the answer file,
     never as a summary."""
     task, name, instead, note = agent.team.task, agent.team.task.submit[0], {}, {}
-    if answer and ((agent.workspace / name).is_dir() or (task.origin and task.submit[1:])):
+    if answer and (not task.answer_file or (agent.workspace / name).is_dir()):
         note["note"] = "`answer` was ignored, and your files were submitted as they are."
     elif answer and not _save_answer(agent, name, answer.encode()):
         if PurePosixPath(name).suffix in (".py", *_MARKS):

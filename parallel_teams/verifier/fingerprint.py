@@ -22,6 +22,7 @@ from ..protocol import tool
 from ..sandboxes.container import context_digest
 from ..task import Task
 from ..task_files import read_text, read_toml, walk
+from ..verdicts import as_verifier
 from .code_digest import SOURCE, CodeReader, is_importable, sha256, syntax
 
 # %% ../../nbs/04_verifier/08_fingerprint.ipynb #a9cc6671
@@ -57,7 +58,7 @@ def is_ours(function: object) -> bool:
 
 def _our_code(function: Callable[..., Any]) -> str:
     if not function.__module__.startswith("parallel_teams.tasks."):
-        return getattr(function, "fingerprint", getattr(function, "__name__", ""))
+        return as_verifier(function).fingerprint or getattr(function, "__name__", "")
     body = ast.parse(inspect.getsource(sys.modules[function.__module__])).body
     code = (node for node in body if not isinstance(node, ast.Import | ast.ImportFrom))
     return ascii(syntax([node for node in code if not ast.unparse(node).startswith("__all__")]))
@@ -67,7 +68,7 @@ def describe_code(function: Callable[..., Any], reader: CodeReader, as_tool: boo
     """A tool also counts by its name, description and arguments, which a model reads."""
     if is_ours(function):
         return _our_code(function)
-    if isinstance(declared := getattr(function, "fingerprint", None), str):
+    if (declared := as_verifier(function).fingerprint) is not None:
         return declared
     if inspect.isfunction(function) and is_importable(function):
         reader.add_module(function.__module__, even_if_installed=True)
@@ -106,10 +107,9 @@ def code_parts(task: Task) -> dict[str, str]:
 
 def task_folders(task: Task) -> Iterator[tuple[Path, dict[str, Path]]]:
     """Each folder of a task, and its files by the names that a user would know them by."""
-    for root in (task.folder, task.workspace, *task.mounts.values()):
-        if isinstance(root, Path):
-            base = root if root is task.folder else root.parent
-            yield root, {str(file.relative_to(base)): file for file in walk(root)}
+    for root in task.folders:
+        base = root if root is task.folder else root.parent
+        yield root, {str(file.relative_to(base)): file for file in walk(root)}
 
 # %% ../../nbs/04_verifier/08_fingerprint.ipynb #7b25129c
 def _meaning(name: str, file: Path) -> str | None:

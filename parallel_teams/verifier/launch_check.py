@@ -16,32 +16,26 @@ from dataclasses import replace
 from ..errors import SetupError
 from ..files import File, Files
 from ..task import Task
-from ..verdicts import Starter, Verdict, beats
+from ..verdicts import Starter, Verdict, as_verifier, beats
 from .pool import VerifierPool
 
 # %% ../../nbs/04_verifier/13_launch_check.ipynb #d0f177ba
-def _refusal(verdict: Verdict, where: str) -> SetupError:
+def _refusal(task: Task, verdict: Verdict, where: str) -> SetupError:
     why, output = verdict.feedback.partition("\n")[0], verdict.metrics.get("output")
     said = verdict.feedback if output is None else f"{why}\n{output}".strip()
-    return SetupError(
-        f"The starter gets no score{where}. {said}\n\nThe commands run in a sandbox, with the "
-        "commit's files and no network. For a missing package, give `requirements` or "
-        "`environment`. If making the tests pass is the task, give no `score`."
-    )
+    return SetupError(f"The starter gets no score{where}. {said}\n\n{task.cure()}")
 
 
-async def _score_repository(verifier: VerifierPool, files: Files) -> Starter:
+async def _score_starter(verifier: VerifierPool, files: Files) -> Starter:
     task, verdicts, longest = verifier.task, [], 0.0
-    assert task.origin
-    print(f"Scoring commit {task.origin.commit[:8]} as the starter.", file=sys.stderr)
-    for holdout in (False, True)[: 1 + bool(getattr(task.verify, "holdout", None))]:
+    print("Scoring the starter.", file=sys.stderr)
+    for holdout in (False, True)[: 1 + as_verifier(task.verify).holds_out]:
         started = time.monotonic()
         verdicts.append(verdict := (await verifier.score(files, holdout=holdout))[0])
         longest = max(longest, time.monotonic() - started)
         if verdict.score is None:
-            raise _refusal(verdict, " when held out" * holdout)
-    if "timeout" not in task.model_fields_set:
-        verifier.timeout = max(60, 10 * longest)
+            raise _refusal(task, verdict, " when held out" * holdout)
+    verifier.timeout, verifier.starter = task.time_limit(longest), verdicts[0]
     return Starter(files, verdicts[0], verdicts[1] if verdicts[1:] else None)
 
 # %% ../../nbs/04_verifier/13_launch_check.ipynb #4f54945e
@@ -77,7 +71,7 @@ async def _try_any(verifier: VerifierPool, starter: Files) -> Starter:
 
 # %% ../../nbs/04_verifier/13_launch_check.ipynb #241d310b
 def best_possible(task: Task, starter: Starter | None) -> float | None:
-    found = starter.best_possible if starter and task.origin else None
+    found = starter.best_possible if starter and task.scores_starter else None
     return found if task.best_possible is None else task.best_possible
 
 
@@ -94,7 +88,7 @@ async def try_verifier(
     """Score the starting `files`, and the `warm` ones. Raises if a run would be in vain."""
     await verifier.warm_up()
     task = verifier.task
-    starter = await (_score_repository if task.origin else _try_any)(verifier, files)
+    starter = await (_score_starter if task.scores_starter else _try_any)(verifier, files)
     starter = replace(starter, warm=await _score_warm(verifier, warm)) if warm else starter
     goals = {
         "the best possible score. Give a harder task, or a `score`": best_possible(task, starter),

@@ -16,7 +16,8 @@ import signal
 import socket
 import subprocess
 import tempfile
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from pathlib import Path
 from typing import Self
 
@@ -26,11 +27,11 @@ from ..errors import SetupError
 from ..files import FileRefused, Files, remove_tree
 from ..hardware import usable_cores
 from ..processes import Watchdog, block_on, kill_descendants, start_python
-from ..resources import Resources
+from ..resources import TESTER, VERIFIER, Resources
 from ..sandboxes._base import Sandbox, make_sandbox
-from ..verdicts import Verdict
+from ..verdicts import Verdict, as_verifier
 from .load import TaskLike, load_task
-from .worker import PAUSE, RESUME
+from .worker import CLAIM_CORE, PAUSE, RESUME
 
 # %% ../../nbs/04_verifier/04_verify.ipynb #2fc2e160
 def pickled(value: object) -> bytes:
@@ -66,24 +67,37 @@ class Worker:
                 stdin=subprocess.DEVNULL,
             )
         if cores:
-            os.sched_setaffinity(self._process.pid, cores)
+            self.move_to(cores)
         self.healthy, self.killed = True, False
+
+    def move_to(self, cores: Sequence[int]) -> None:
+        with suppress(ProcessLookupError):
+            os.sched_setaffinity(self._process.pid, cores)
 
     async def load(self, recipe: bytes) -> Verdict:
         self._reader, self._writer = await asyncio.open_connection(sock=self._socket, limit=2**30)
         return await self.ask(recipe, LOAD_SECONDS)
 
-    async def ask(self, job: bytes, seconds: float) -> Verdict:
+    async def ask(
+        self, job: bytes, seconds: float, claim_core: Callable[[], Awaitable[None]] | None = None
+    ) -> Verdict:
         assert self._writer
         self.healthy, clock = False, asyncio.get_running_loop().time
         try:
             async with asyncio.timeout(seconds) as deadline:
                 self._writer.write(job)
                 started = clock()
-                while (line := await self._reader.readuntil()) in (PAUSE, RESUME):
-                    seconds -= clock() - started if line == PAUSE else 0
-                    deadline.reschedule(None if line == PAUSE else clock() + seconds)
-                    started = clock()
+                while (line := await self._reader.readuntil()) in (PAUSE, RESUME, CLAIM_CORE):
+                    if line != RESUME:
+                        seconds -= clock() - started
+                        deadline.reschedule(None)
+                    if line == CLAIM_CORE:
+                        if claim_core:
+                            await claim_core()
+                        self._writer.write(pickle.dumps(None))
+                    if line != PAUSE:
+                        deadline.reschedule(clock() + seconds)
+                        started = clock()
         except TimeoutError:
             return Verdict(status="timeout", feedback="The verification ran out of time.")
         except (asyncio.IncompleteReadError, ConnectionError):
@@ -119,20 +133,30 @@ class VerifierPool:
         self._free_cores = list(cores)
         self.task, self._recipe, self.resources = sandbox.task, pickled(sandbox), resources
         self.timeout = self.task.timeout
+        self.starter: Verdict | None = None
+        room = len(usable_cores()) >= (self.task.verifier.cpus or 1)
+        self._lends_cores = bool(cores) and room and as_verifier(self.task.verify).claims_core
         self._idle: list[Worker] = []
         self._copies = Path(tempfile.mkdtemp(prefix="verifier-modules-"))
         self._since = self._copies.stat().st_ctime_ns  # by the clock that dates files
 
     async def score(
-        self, files: Files, *, holdout: bool = False, timeout: float | None = None
+        self,
+        files: Files,
+        *,
+        holdout: bool = False,
+        timeout: float | None = None,
+        again: bool = False,
     ) -> tuple[Verdict, float]:
         """The verdict, and the seconds spent waiting for a worker. `files` are read after that."""
-        async with self.resources.slot("verifier") as waited:
-            job, tries = pickle.dumps((dict(files), holdout)), itertools.count()
+        async with self.resources.slot(TESTER if self._lends_cores else VERIFIER) as waited:
+            more = {"again": again, "starter": self.starter}
+            job, tries = pickle.dumps((dict(files), holdout, more)), itertools.count()
             worker = self._idle.pop() if self._idle else await self._new_worker()
             while True:
                 try:
-                    verdict = await worker.ask(job, timeout or self.timeout)
+                    verdict, for_core = await self._ask(worker, job, timeout or self.timeout)
+                    waited += for_core
                 finally:
                     if worker.healthy:
                         self._idle.append(worker)
@@ -142,9 +166,29 @@ class VerifierPool:
                     return verdict, waited
                 worker = await self._new_worker()  # the idle ones may have had the same signal
 
+    async def _ask(self, worker: Worker, job: bytes, seconds: float) -> tuple[Verdict, float]:
+        async def claim_core() -> None:
+            waits.append(await held.enter_async_context(self._core_for(worker)))
+
+        waits = list[float]()
+        async with AsyncExitStack() as held:
+            verdict = await worker.ask(job, seconds, claim_core if self._lends_cores else None)
+        return verdict, sum(waits)
+
+    @asynccontextmanager
+    async def _core_for(self, worker: Worker) -> AsyncIterator[float]:
+        async with self.resources.slot(VERIFIER) as waited:
+            worker.move_to(cores := self._free_cores.pop())
+            try:
+                yield waited
+            finally:
+                self._free_cores.append(cores)
+                if worker.healthy:
+                    worker.move_to(usable_cores())
+
     async def draw(self, files: Files) -> float | None:
-        """Only the score."""
-        return (await self.score(files))[0].score
+        """A new score for files that have had one."""
+        return (await self.score(files, again=True))[0].score
 
     def _try_again(self, worker: Worker, earlier_tries: int) -> bool:
         return worker.killed and (not earlier_tries or self.resources.stop_asked is not None)
@@ -154,7 +198,7 @@ class VerifierPool:
         self._idle.append(await self._new_worker())
 
     async def _new_worker(self, earlier_tries: int = 0) -> Worker:
-        cores = self._free_cores.pop() if self._free_cores else ()
+        cores = self._free_cores.pop() if self._free_cores and not self._lends_cores else ()
         threads = len(cores) or max(1, len(usable_cores()) // self.resources.verifiers)
         worker = Worker(cores, threads, (self._copies, self._since))
         try:
@@ -191,9 +235,10 @@ def verify(
     task, path = load_task(task), Path(folder).expanduser()
     if not path.is_dir():
         raise SetupError(f"{path} is not a folder. Give the folder that holds {task.submit[0]}.")
-    confined = make_sandbox(sandbox, task, task.verifier)
     if task.verifier.gpus:  # without one, the worker would wait for ever for a lease
-        confined.check()
+        make_sandbox(sandbox, task, task.verifier).check()
+    task = task.prepared(sandbox)
+    confined = make_sandbox(sandbox, task, task.verifier)
     confined.announce()
 
     async def score() -> Verdict:

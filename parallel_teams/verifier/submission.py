@@ -10,9 +10,9 @@ import os
 import subprocess
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Self, TextIO, cast
@@ -23,11 +23,10 @@ from parallel_teams.files import (
     Files,
     freeze,
     relative,
-    remove_tree,
     write_files,
 )
 from ..sandboxes._base import Sandbox
-from ..verdicts import Invalid
+from ..verdicts import Invalid, Verdict
 
 # %% ../../nbs/04_verifier/01_submission.ipynb #d37d88bd
 class RunningProgram:
@@ -104,26 +103,48 @@ class Result:
     timed_out: bool
 
 # %% ../../nbs/04_verifier/01_submission.ipynb #aa452d53
+@contextmanager
+def _in_the_way() -> Iterator[None]:
+    try:
+        yield
+    except FileRefused as why:
+        raise Invalid(f"The submission is in the verifier's way: {why}") from None
+
+
 class Submission:
     """What a verifier is given. `path` is a folder of regular files.
 
     `holdout` is true only for the one held-out scoring of a team's best, which no agent sees.
+    `again` says that these files have been found valid, and only a new timing is wanted. `starter`
+    is the starter's verdict, once a run has one. `claim_core` waits for the timing core.
     """
 
-    def __init__(self, path: Path, holdout: bool, sandbox: Callable[[], Sandbox]) -> None:
+    def __init__(
+        self,
+        path: Path,
+        holdout: bool,
+        sandbox: Callable[[], Sandbox],
+        *,
+        again: bool = False,
+        starter: Verdict | None = None,
+        claim_core: Callable[[], None] = lambda: None,
+        timeout: float | None = None,
+    ) -> None:
         self.path, self.holdout, self._sandbox = path, holdout, sandbox
-        self._scratch, self._programs = path.with_name("scratch"), ExitStack()
+        self.again, self.starter, self.claim_core = again, starter, claim_core
+        self.scratch, self._programs = path.with_name("scratch"), ExitStack()
+        self._timeout, self._laid_out = timeout, False
 
     def place(self, files: Mapping[str, str | bytes | Path]) -> None:
         """Add files to the scratch copy, as text, bytes, or a file or folder to copy."""
-        if not self._scratch.exists():
-            sandbox = self._sandbox()
-            self._scratch.mkdir()
+        if not self._laid_out:
+            sandbox, self._laid_out = self._sandbox(), True
+            self.scratch.mkdir(exist_ok=True)
             # A whole folder from the same image has all that it needs, and may have deleted some.
             if "." not in sandbox.task.submit or sandbox.source is not sandbox.task:
-                sandbox.seed(self._scratch)
-            sandbox.task.init_scratch(self._scratch)
-            self._write(freeze(self.path, ["."]))
+                sandbox.seed(self.scratch)
+            with _in_the_way():
+                sandbox.task.init_scratch(self.scratch, self.path)
         for name, content in files.items():
             if isinstance(content, Path):
                 content.stat()  # a slip in the path is the verifier's error, and no empty folder
@@ -137,15 +158,13 @@ class Submission:
     def take(self, name: str) -> bytes:
         """The contents of a file that a program has left in the scratch copy."""
         try:
-            return freeze(self._scratch, [name])[relative(name)].content
+            return freeze(self.scratch, [name])[relative(name)].content
         except (FileRefused, KeyError, FileNotFoundError):
             raise Invalid(f"The program left no regular file {name} of a fit size.") from None
 
     def _write(self, files: Files) -> None:
-        try:
-            write_files(self._scratch, files)
-        except FileRefused as why:
-            raise Invalid(f"The submission is in the verifier's way: {why}") from None
+        with _in_the_way():
+            write_files(self.scratch, files)
 
     def spawn(
         self, command: str | Sequence[str], *, timeout: float | None = None
@@ -155,7 +174,8 @@ class Submission:
         self.place({})
         shell = ["bash", "-c"] if isinstance(command, str) else ["bash", "-c", 'exec "$@"', "bash"]
         arguments = [command] if isinstance(command, str) else map(str, command)
-        program = RunningProgram(sandbox, [*shell, *arguments], self._scratch, timeout)
+        timeout = self._timeout if timeout is None else timeout
+        program = RunningProgram(sandbox, [*shell, *arguments], self.scratch, timeout)
         return self._programs.enter_context(program)
 
     def run(
@@ -174,8 +194,9 @@ class Submission:
     def close(self) -> None:
         """End the programs and discard the scratch copy. A later program gets a new one."""
         self._programs.close()
-        if self._scratch.exists():
-            remove_tree(self._scratch)
+        if self._laid_out:
+            self._laid_out = False
+            self._sandbox().task.clear_scratch(self.scratch)
 
 # %% ../../nbs/04_verifier/01_submission.ipynb #858a7dfc
 def _capture(program: RunningProgram, stream: IO[str]) -> str:

@@ -59,6 +59,10 @@ _REPO = {
     "editable": ("Editable", "src, lib/core.py; blank for all but tests"),
     "test": ("Test", "pytest -q"),
     "score": ("Score", "python bench.py; blank to count tests"),
+    "metric": ("Metric", "optional: the number's name in that output"),
+    "benchmark": ("Benchmark", "in place of Score: a command to time"),
+    "setup": ("Setup", "optional: a command to run once, with a network"),
+    "build": ("Build", "optional: a command to run before the tests"),
     "hidden": ("Hidden", "optional: files that agents do not get"),
     "holdout": ("Held out", "optional: a command for each team's best"),
     "commit": ("Commit", "HEAD"),
@@ -85,14 +89,16 @@ class RepoFields:
         }
         self.kind = field(w.Dropdown, "Score is", options=list(_SCORES))
         self.fields = [*self.texts.values()]
-        self.fields.insert(4, self.kind)
+        self.fields.insert(5, self.kind)
 
     def arguments(self) -> dict[str, Any]:
         values = {key: text for key, each in self.texts.items() if (text := each.value.strip())}
-        if "instruction" not in values or not values.keys() & {"test", "score"}:
-            raise SetupError("Fill in Goal, and Test or Score or both.")
+        if "instruction" not in values or not values.keys() & {"test", "score", "benchmark"}:
+            raise SetupError("Fill in Goal, and one or more of Test, Score and Benchmark.")
         for key in {"editable", "hidden"} & values.keys():
             values[key] = [path.strip() for path in values[key].split(",") if path.strip()]
+        if "benchmark" in values:  # which is always a time
+            return values
         return values | cast(dict[str, Any], _SCORES[self.kind.value])
 
 # %% ../../nbs/13_interfaces/06_launch_fields.ipynb #543cea44
@@ -143,6 +149,7 @@ class Fields:
         visible(self.folder, self.task.value in (OTHER, REPO))
         for each in self.repo.fields:
             visible(each, self.task.value == REPO)
+        visible(self.repo.kind, self.task.value == REPO and not self.repo.texts["benchmark"].value)
         visible(self.seed, self.player.value == SEARCH)
         for each in self.model.values():
             visible(each, self.player.value == OTHER)

@@ -14,6 +14,8 @@ from typing import Any
 import ipywidgets as w
 from markupsafe import Markup
 
+from ..errors import listed
+from ..files import REMOVED, Overlay
 from ..markup import card, file_list, folded, join, pre, show
 from ..runs.folder import RunFolder
 from ..store import queries
@@ -83,7 +85,10 @@ def submission_page(store: Store, id: int) -> Markup:
     metrics = folded("Metrics, which agents do not see", pre(entry.metrics))
     title = entry.status if entry.score is None else f"{entry.status}: {entry.score:.6g}"
     feedback = pre(entry.feedback or "No feedback.")
-    files = file_list({path: file.content for path, file in store.files(entry.files).items()}, 1)
+    submitted = store.files(entry.files)
+    change = Overlay.unpacked(submitted) if REMOVED in submitted else Overlay(submitted)
+    facts += [f"deletes {listed(change.removed)}"] if change.removed else []
+    files = file_list({path: file.content for path, file in change.files.items()}, 1)
     return card(title, facts, feedback, metrics if entry.metrics != "{}" else "", files)
 
 # %% ../../nbs/13_interfaces/09_team_reader.ipynb #778113b6

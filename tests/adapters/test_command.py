@@ -39,6 +39,12 @@ def test_it_passes_the_contract_as_windows_saves_it(folder):
         ("100\nerror in step 2", None),
         ('it printed {"score": 100}', None),
         ("", None),
+        ('{"score": 1}\n100', None),
+        ('{\n  "score": 1\n} bye\n{"level": "info"}\nbye\n100', None),
+        ('{"feedback": "wrong"}\n100', None),
+        ('{"score": 1}\n1.0', 1),
+        ('{"score": 1}\nbye', None),
+        ('{"step": 1}\n{broken\n3', 3),
     ],
 )
 def test_only_the_end_of_the_output_counts(output, report):
@@ -54,6 +60,12 @@ def test_a_failed_grader_gives_no_score_and_no_secrets(folder, command):
     assert verdict.status == "invalid"
     assert "teal" not in verdict.feedback
     assert ("teal" in verdict.metrics["stderr"]) == ("colours" in command)
+
+
+def test_a_number_after_the_result_is_no_score(folder):
+    verdict = score(folder, """echo '{"loss": 5}'; echo 0""", 'submit = "."\nmetric = "loss"')
+    assert verdict.status == "invalid"
+    assert "A number after a JSON result" in verdict.feedback
 
 
 def test_a_submission_cannot_bring_its_own_grader(folder):
