@@ -3,7 +3,7 @@ BIN := .venv/bin
 MODEL ?= tiny
 
 .PHONY: setup bubblewrap demo lab export lint drift notebooks test test-docs test-browser test-chaos test-tasks \
-    test-landlock test-container test-formats test-ray test-codex test-agents test-downloads study \
+    test-repos test-landlock test-container test-formats test-ray test-codex test-agents test-downloads study \
     model-study
 
 setup: .venv/installed bubblewrap
@@ -91,6 +91,11 @@ test-chaos: setup
 test-tasks: setup
 	@scripts/install-program g++ g++ "the compiler for the polyomino task"
 	$(BIN)/pytest --quiet -n 2 -m tasks
+
+# Small repositories in each language, whose packages come from the registries.
+test-repos: setup
+	@scripts/install-toolchains
+	$(BIN)/pytest --quiet -n 2 -m repos
 
 # As an ordinary user with no namespaces, on the Landlock of Ubuntu 24.04's first kernel.
 test-landlock: setup

@@ -18,7 +18,8 @@ def clean_room(request, tmp_path, cache, monkeypatch):
     installing = "local_model", "install", "tasks", "lean", "torch", "arc"
     if not any(map(request.node.get_closest_marker, installing)):
         monkeypatch.setenv("XDG_CACHE_HOME", str(cache))
-        monkeypatch.setenv("PIP_NO_INDEX", "1")
+        if not request.node.get_closest_marker("repos"):
+            monkeypatch.setenv("PIP_NO_INDEX", "1")
         for name in list(os.environ):
             if name.upper().endswith(("_API_KEY", "_API_BASE", "_BASE_URL", "_PROXY")):
                 monkeypatch.delenv(name)

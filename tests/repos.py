@@ -1,5 +1,7 @@
 """Small git repositories, made with git's own everyday commands."""
 
+import asyncio
+import json
 import subprocess
 from pathlib import Path
 
@@ -50,3 +52,23 @@ def contents(folder):
     """Every byte and time under a folder."""
     files = filter(Path.is_file, Path(folder).rglob("*"))
     return {file: (file.read_bytes(), file.stat().st_mtime_ns) for file in files}
+
+
+def cases(*checks, fixture="pass"):
+    tests = "".join(f"    def test_{n}(self): assert {each}\n" for n, each in enumerate(checks))
+    head = "import unittest, app\nclass T(unittest.TestCase):\n"
+    return f"{head}    @classmethod\n    def setUpClass(cls): {fixture}\n{tests}"
+
+
+def counting(files, **settings):
+    repo = make_repo({"app.py": ""} | files)
+    return pt.Task.from_repo(repo, instruction="x", **{"test": UNITTEST} | settings), repo
+
+
+def rehearse(task, script, protocol=None, size=1):
+    asyncio.run(pt.rehearse(protocol or pt.Protocol(name="alone"), size, script, task))
+
+
+async def after(actor, command):
+    await actor("bash", command=command)
+    return json.loads(await actor("submit"))

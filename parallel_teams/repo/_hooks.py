@@ -34,7 +34,9 @@ _PYTHON = r"""
 exec "$name" "$@"
 """
 
-_PROVE = 'exec prove --verbose "$@"'
+_PROVE = 'unset PARALLEL_TEAMS_REPORTS; exec prove --verbose "$@"'
+
+_MAVEN = 'unset PARALLEL_TEAMS_REPORTS; exec mvn --fail-at-end "$@"'
 
 _CTEST = r"""
 arguments=()
@@ -100,12 +102,7 @@ exit $code
 # %% ../../nbs/09_repo/02_hooks.ipynb #78b183a3
 _NODE = r"""
 [[ $* == *-permission* ]] && exec node "$@"  # it could not read our files
-own=
-for each; do
-    [[ $each == --test ]] && own=yes
-    [[ $each != -* && -f $each && $each != ./* ]] && break  # the rest is for a script
-done
-if [[ $own && $(node --help) == *--test-reporter-destination* ]]; then
+if [[ " $* " == *" --test "* && $(node --help) == *--test-reporter-destination* ]]; then
     flags=(--test-reporter="$hooks/reporter.cjs" --test-reporter-destination="$report.events")
     if [[ "$NODE_OPTIONS $*" != *--test-reporter* ]]; then
         version=$(node --version) usual=tap
@@ -147,7 +144,7 @@ module.exports = async function* (events) {
 };
 """
 
-# %% ../../nbs/09_repo/02_hooks.ipynb #ed918b6a
+# %% ../../nbs/09_repo/02_hooks.ipynb #142d45af
 _PRELOAD = r"""
 const fs = require("fs"), { argv, env } = process, reports = env.PARALLEL_TEAMS_REPORTS;
 
@@ -165,13 +162,25 @@ function addFlags(flags) {
   const bail = argv.findIndex((each) => /^(--bail(=|$)|-b$)/.test(each));
   if (bail > 0) argv.splice(bail, /^\d+$/.test(argv[bail + 1]) ? 2 : 1);
   const end = argv.includes("--") ? argv.indexOf("--") : argv.length;
-  argv.splice(end, 0, ...flags(claim("jest")), "--bail=0");
+  argv.splice(end, 0, ...flags(claim("jest")));
 }
 
-function listen({ prototype }) {
-  const run = prototype.run, { writeSync } = fs, { stringify } = JSON;
-  prototype.run = function (...rest) {
-    prototype.run = run;
+function listen(Mocha) {
+  const mocha = Mocha.prototype, runner = Mocha.Runner.prototype;
+  // Mocha ends at the first file that cannot be loaded, and tells only the suite which it was.
+  const load = mocha.loadFilesAsync;
+  mocha.loadFilesAsync = function (...rest) {
+    let id = "";
+    this.suite.on("pre-require", (_, file) => (id = require("path").resolve(file)));
+    return load.apply(this, rest).catch((error) => {
+      const event = { id, outcome: "failed", error: String(error), setup: true };
+      if (env.PARALLEL_TEAMS_REPORTS) fs.writeFileSync(claim("events"), JSON.stringify(event));
+      throw error;
+    });
+  };
+  const run = runner.run, { writeSync } = fs, { stringify } = JSON;
+  runner.run = function (...rest) {
+    if (!env.PARALLEL_TEAMS_REPORTS) return run.apply(this, rest);
     const file = fs.openSync(claim("events"), "a");
     const write = (event) => writeSync(file, stringify(event) + "\n");
     const record = (outcome) => (test, error) => {
@@ -192,12 +201,14 @@ if (reports) try {
   const script = fs.realpathSync(argv[1]);
   const mocha = script.match(/^(.*\/node_modules\/mocha)\/(bin|lib\/cli)\//);
   if (/\/jest(-cli)?\/bin\/jest\.js$/.test(script)) {
-    addFlags((report) => ["--json", `--outputFile=${report}`]);
+    addFlags((report) => ["--json", `--outputFile=${report}`, "--bail=0"]);
   } else if (/\/vitest\/vitest\.mjs$/.test(script) && !/^(bench|list)$/.test(argv[2])) {
     const usual = argv.some((each) => /^--reporter/.test(each)) ? [] : ["--reporter=default"];
+    if (!argv.some((each) => /^--(run|watch|no-watch)/.test(each))) usual.push("--run");
     addFlags((report) => [...usual, "--reporter=json", `--outputFile.json=${report}`]);
   } else if (mocha) {
-    listen(require(mocha[1]).Runner);
+    const exported = require(mocha[1]);
+    listen(exported.Mocha ?? exported);
   } else {
     env.PATH = `${__dirname}/bin/node:${env.PATH}`;  // for the scripts that npm runs
   }
@@ -208,23 +219,29 @@ if (reports) try {
 _LAUNCHERS = ("pytest", "py.test", "coverage", "django-admin", "uv", "poetry", "pdm", "pipenv")
 _PYTHONS = ("python", "python3", *(f"python3.{minor}" for minor in range(8, 15)))
 _SHIMS = dict.fromkeys(_PYTHONS + _LAUNCHERS, _PYTHON)
-_SHIMS |= {"cargo": _CARGO, "go": _GO, "ctest": _CTEST, "prove": _PROVE, "node": _NODE}
+_SHIMS |= {"cargo": _CARGO, "go": _GO, "node": _NODE}
+_SHIMS |= {"ctest": _CTEST, "prove": _PROVE, "mvn": _MAVEN}
 
 _SWITCH_ON = r"""
 export PARALLEL_TEAMS_ROOT=$(pwd -P)
 hooks=$PARALLEL_TEAMS_ROOT/$1
 export PARALLEL_TEAMS_REPORTS=$hooks/$2
 printf '%s\n' "$PARALLEL_TEAMS_ROOT" >"$PARALLEL_TEAMS_REPORTS/started"
-trap 'printf %s "$BASH_COMMAND" 2>/dev/null >"$PARALLEL_TEAMS_REPORTS/last"' EXIT
+trap 'printf %s "$BASH_COMMAND" 2>/dev/null >"$PARALLEL_TEAMS_REPORTS/last" || :' EXIT
 for shim in "$hooks"/bin/*; do
     type -P "${shim##*/}" >/dev/null && PATH=$shim:$PATH
 done
-if [[ $3 != *PYTHONPATH* ]] && ! grep -qs PYTHONPATH -- [Mm]akefile [Jj]ustfile "${@:4}"; then
-    export PYTHONPATH=$hooks/python${PYTHONPATH:+:$PYTHONPATH}
+typed=$3 named=([Mm]akefile [Jj]ustfile "${@:4}")
+mentions() { [[ $typed == *$1* ]] || grep -qsw "$1" -- "${named[@]}"; }
+mentions PYTHONPATH || export PYTHONPATH=$hooks/python${PYTHONPATH:+:$PYTHONPATH}
+# CMake's own `make test` calls ctest by its path, and gives it $(ARGS).
+if [[ -f CMakeLists.txt && ! $ARGS && $typed =~ make\ [^\&\;]*test(\ |\;|$) ]] &&
+    ! mentions ARGS && [[ $(ctest --help 2>&1) == *--output-junit* ]]; then
+    export ARGS='--output-junit "$$PARALLEL_TEAMS_REPORTS/$$$$.xml"'
 fi
 # Go refuses to build a program beside a .git that is no repository.
 [[ -e .git/HEAD ]] || ! type -P go >/dev/null || export GOFLAGS="-buildvcs=false $GOFLAGS"
-unset hooks shim
+unset hooks shim typed named mentions
 """
 
 

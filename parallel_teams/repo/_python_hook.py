@@ -134,6 +134,7 @@ _OUTCOMES = {
     "addUnexpectedSuccess": "failed",
     "addSkip": "skipped",
     "addExpectedFailure": "skipped",
+    "stopTest": "passed",
 }
 
 
@@ -155,13 +156,18 @@ def _event(test: Any, outcome: str, detail: Any) -> dict[str, object]:
             trace = trace.tb_next
     return {"id": name, "outcome": outcome, "error": error, "setup": setup, "partial": partial}
 
-
-def _listener(session: Session, method: str, original: Callable[..., Any]) -> Callable[..., Any]:
+# %% ../../nbs/09_repo/01_python_hook.ipynb #0d75edd4
+def _listener(session: Session, method: str, original: Any, partly_passed: list[Any]) -> Any:
     def listen(test: Any, *args: Any, **kwargs: Any) -> Any:
         detail = [None, *args, *kwargs.values()][-1]
         try:
-            if method != "addSubTest" or detail is not None:
+            if method == "addSubTest" and detail is None:
+                partly_passed.append(test)
+            elif method != "stopTest":
                 session.write(**_event(test, _OUTCOMES[method], detail))
+            elif partly_passed:  # a test that skips one of its subtests gets no `addSuccess`
+                session.write(**_event(partly_passed[-1], "passed", None))
+                partly_passed.clear()
         except Exception:  # noqa: BLE001 (a runner may pass anything as a test)
             session.complete = False
         return original(test, *args, **kwargs)
@@ -175,9 +181,10 @@ def _reporting(run: Callable[..., Any]) -> Callable[..., Any]:
             return run(suite, result, *args, **kwargs)
         session, own, finished = Session(), vars(result), False
         before = {method: own[method] for method in _OUTCOMES if method in own}
+        partly_passed: list[Any] = []
         for method in _OUTCOMES:
             if hasattr(result, method):
-                own[method] = _listener(session, method, getattr(result, method))
+                own[method] = _listener(session, method, getattr(result, method), partly_passed)
         own["failfast"] = False
         try:
             returned = run(suite, result, *args, **kwargs)
@@ -210,8 +217,9 @@ class AfterImport:
             return None
         from importlib.util import find_spec
 
-        hook = self._hooks.pop(name)
+        hook = self._hooks.pop(name)  # or the search would come back here
         spec: Any = find_spec(name)
+        self._hooks[name] = hook
         if spec and type(spec.loader).__name__ == "SourceFileLoader":
             execute = spec.loader.exec_module
 

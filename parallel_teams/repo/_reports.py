@@ -137,14 +137,16 @@ def read_go(report: Report, text: str) -> None:
             report.complete = False
         elif action == "fail" and package not in failing:
             said = printed[event.get("FailedBuild", package)] or ["build failed"]
-            report.add_unloaded(package, complaint[0] if complaint else said[0])
+            report.add_unloaded(package, said[0])
         elif action in known:
             running.pop(package, None)  # benchmarks start, and have no outcome
     if any(running.values()):
         report.complete = False
 
 # %% ../../nbs/09_repo/03_reports.ipynb #6f07f7ba
-_BINARY = re.compile(r"(?m)^ +(?:Running (?:.* \((.+)\)|`?(\S+?)`?(?: .*)?)|Doc-tests (\S+))$")
+_BINARY = re.compile(
+    r"(?m)^ +(?:Running (?:[^`\n]* \(.*|`\S*)/([\w-]+-[0-9a-f]{16})[)` ].*|Doc-tests (\S+))$"
+)
 _RUST_TEST = re.compile(
     r"\btest (\S+|\S+ - [^\n]{0,300}?\(line \d+\))"
     r"(?: - should panic| - compile fail| - compile)? \.\.\. (ok\b|ignored\b|)"
@@ -179,9 +181,7 @@ def read_cargo(report: Report, text: str) -> None:
     ):
         report.add_unloaded(crate, complaint[0] if complaint else "")
     report.complete &= bool(parts)
-    for n in range(0, len(parts), 4):
-        path, bare_path, crate, printed = parts[n : n + 4]
-        binary = (path or bare_path or "").rpartition("/")[2]
+    for binary, crate, printed in zip(parts[::3], parts[1::3], parts[2::3], strict=True):
         source = f"doc:{crate}" if crate else sources.get(binary, binary.rpartition("-")[0])
         tests = sorted(_rust_tests(report, printed), key=lambda test: _line_number(test[0]))
         names = _numbered([re.sub(r"( -)? \(line \d+\)$", "", name) for name, _ in tests])
@@ -197,6 +197,9 @@ def _line_number(name: str) -> int:
     return int(found[1]) if found else 0
 
 # %% ../../nbs/09_repo/03_reports.ipynb #e93e6ba6
+_NOT_RUN = "Unable to find executable|Required Files Missing|Fixture dependency failed"
+
+
 def read_junit(report: Report, text: str) -> None:
     root = ElementTree.fromstring(text)
     if root.tag not in ("testsuite", "testsuites"):
@@ -204,6 +207,7 @@ def read_junit(report: Report, text: str) -> None:
     for case in root.iter("testcase"):
         owner, title = case.get("classname", ""), case.get("name", "")
         whole_class = title in ("", "initializationError", "classMethod")
+        whole_class |= title == owner and case.find("error") is not None
         name = "::".join(dict.fromkeys(filter(None, [owner, "" if whole_class else title])))
         problems = [*case.findall("failure"), *case.findall("error")]
         skip = case.find("skipped")
@@ -221,9 +225,6 @@ def read_junit(report: Report, text: str) -> None:
             report.add(name, "failed", skip.get("message", ""), setup=True)
         else:
             report.add(name, "skipped")
-
-
-_NOT_RUN = "Unable to find executable|Required Files Missing|Fixture dependency failed"
 
 # %% ../../nbs/09_repo/03_reports.ipynb #38a629d6
 _POINT = re.compile(r"( *)(not )?ok(?: (\d+)| (?=-)|$)(?: *- | |$)(.*)")
@@ -243,9 +244,10 @@ def read_tap(report: Report, text: str) -> None:
             group = f"{file[1]}::"
         elif tape and line.startswith("# "):
             group = f"{line[2:]} > "
-        elif (point := _POINT.match(line)) and line != "ok":
+        elif point := _POINT.match(line):
             depth, directive = len(point[1]), _DIRECTIVE.search(point[4])
-            title = point[4][: directive.start() if directive else None].strip() or point[3] or "?"
+            title = point[4][: directive.start() if directive else None].strip()
+            title = title or point[3] or str(count + 1)
             title = title if depth else group + title
             outcome: Outcome = "failed" if point[2] else "passed"
             if directive and directive[1].lower() in ("skip", "todo"):

@@ -13,12 +13,13 @@ import subprocess
 import sys
 import sysconfig
 from collections.abc import Iterator
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
 # %% auto #0
-__all__ = ['own_packages', 'make_editable', 'share', 'borrow', 'add_roots', 'main']
+__all__ = ['own_packages', 'make_editable', 'share', 'borrow', 'add_roots', 'install_for_backend', 'main']
 
 # %% ../../nbs/09_repo/13_venv_tools.ipynb #aff371d1
 def own_packages(packages: Path, workspace: Path) -> Iterator[tuple[Path, Path, Any]]:
@@ -78,12 +79,24 @@ def add_roots(packages: Path, roots: list[str]) -> None:
     (packages / "zz_checkout.pth").write_text(line, encoding="utf-8")
 
 
+def install_for_backend(backend: str, *folders: str) -> None:
+    """Install what a build backend asks for only when it runs, such as ninja or Cython."""
+    sys.path[:0] = [str(Path(folder).resolve()) for folder in folders]
+    module, _, name = backend.partition(":")
+    hooks = getattr(import_module(module), name) if name else import_module(module)
+    wanted = getattr(hooks, "get_requires_for_build_editable", list)()
+    if wanted:  # no `:=` here, for Python 3.7
+        subprocess.run(["uv", "pip", "install", *wanted], check=True)
+
+
 def main(action: str, *arguments: str) -> None:
     packages, workspace = Path(sysconfig.get_path("purelib")), Path(os.environ["WORKSPACE"])
     if action == "borrow":
         borrow(packages, *arguments)
     elif action == "roots":
         add_roots(packages, list(arguments))
+    elif action == "backend":
+        install_for_backend(*arguments)
     elif action == "editable":
         make_editable(packages, workspace)
     else:

@@ -26,7 +26,7 @@ def _manager(project: Project, declared: str) -> tuple[str, str, str]:
         written_by = re.search(r"lockfileVersion: '?(\d+)", project.text("pnpm-lock.yaml"))
         usual = {"5": "7", "6": "8"}.get(written_by[1] if written_by else "", "10")
         store = '--store-dir "$DOWNLOADS/pnpm" --package-import-method copy'
-        return "pnpm", f"pnpm@{version or usual}", f"pnpm install {store}"
+        return "pnpm", f"pnpm@{version or usual}", f"pnpm install --no-frozen-lockfile {store}"
     locked_by = project.has("package-lock.json", "npm-shrinkwrap.json", "yarn.lock")
     if name == "yarn" or locked_by == "yarn.lock" or runs(project.typed, "yarn"):
         if "__metadata:" in project.text("yarn.lock") or version[:2] not in ("", "1."):
@@ -53,7 +53,11 @@ def add_node(project: Project, recipe: Recipe) -> None:
         raise SetupError(f"package.json is not valid JSON: {error}.") from None
     name, source, install = _manager(project, str(package.get("packageManager", "")))
     recipe.path += ["$SHARED/node/bin", f"$WORKSPACE/{project.folder}/node_modules/.bin"]
-    recipe.variables |= {"npm_config_update_notifier": "false", "npm_config_audit": "false"}
+    recipe.variables |= {
+        "CI": "true",
+        "npm_config_update_notifier": "false",
+        "npm_config_audit": "false",
+    }
     recipe.variables["pnpm_config_verify_deps_before_run"] = "false"
     if source:
         command = f'npm install --global --prefix "$SHARED/node" {shlex.quote(source)}'
@@ -229,7 +233,7 @@ def work_out(project: Project, given: Given) -> Recipe:
         "c": add_c,
     }
     for name, add in adders.items():
-        if name in wanted or (name == "rust" and recipe.rebuild and project.has_source((".rs",))):
+        if name in wanted or (name == "rust" and recipe.compiled and project.has_source((".rs",))):
             add(project, recipe)
     for steps in (recipe.base, recipe.install, recipe.build):
         steps[:] = (replace(s, command=project.within(s.command)) for s in dict.fromkeys(steps))

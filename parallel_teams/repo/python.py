@@ -10,7 +10,7 @@ import re
 import shlex
 import shutil
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from . import _venv_tools
@@ -45,46 +45,42 @@ def import_roots(project: Project) -> list[str]:
     return [f"{project.folder}/{name}" for name in own]
 
 # %% ../../nbs/09_repo/14_python.ipynb #d45c86fb
-def _itself(python: PythonProject) -> Iterator[Step]:
-    """The project, without its dependencies."""
-    if python.is_package:
-        command = _install("--no-deps", "-e", ".")
-        offline = f"{command} || {command} --no-build-isolation"
-        yield Step("Installing the project", offline, optional=not python.is_compiled)
-
-
-def _declared(python: PythonProject) -> Iterator[Step]:
-    project = python.project
-    names = "requirements.txt", "requirements/base.txt", "requirements/common.txt"
-    listed = ["-r", name] if (name := project.has(*names)) else []
-    source = "pyproject.toml" if "project" in python.toml else project.has("setup.py")
-    if python.is_package:
-        alone = f" || {_install('-r', source)}" if source else " || true"
-        command = _install("-e", ".") + ("" if python.is_compiled else alone)
-        if listed:  # first, since a setup.py may import what it lists
-            yield Step(f"Installing {name}", _install(*listed), optional=True)
-        yield Step("Installing the project", command)
-    elif listed or source:
-        yield Step("Installing the dependencies", _install(*(listed or ["-r", source])))
-
-
-def _for_tests(python: PythonProject, locked: bool) -> Iterator[Step]:
-    title, project = "Installing what the tests need", python.project
-    source = "pyproject.toml" if "project" in python.toml else project.has("setup.py")
-    for extra in python.extras(python.kind) if source and not locked else ():
-        alone = _install("-r", source, "--extra", extra)
-        yield Step(title, f"{_install('-e', f'.[{extra}]')} || {alone}", optional=True)
-    for group in python.groups(python.kind) if not locked else ():
-        yield Step(title, _install("--group", group), optional=True)
-    for arguments in filter(None, python.others(python.kind)):
-        yield Step(title, _install(*arguments) + _KEEP_VERSIONS * locked, optional=True)
-
-
 _KEEP_VERSIONS = " --constraints <(uv pip freeze --exclude-editable | grep ==)"
 
 
+def _metadata_file(python: PythonProject) -> str:
+    return "pyproject.toml" if "project" in python.toml else python.project.has("setup.py")
+
+
+def _itself(python: PythonProject) -> Iterator[Step]:
+    """The project, without its dependencies. With no index, the environment may have a backend."""
+    if python.is_package:
+        command = _install("--no-deps", "-e", ".")
+        either = f"{command} || {command} --no-build-isolation"
+        yield Step("Installing the project", either, optional=not python.is_compiled)
+
+
+def _declared(python: PythonProject) -> Iterator[Step]:
+    names = "requirements.txt", "requirements/base.txt", "requirements/common.txt"
+    if listed := python.project.has(*names):  # first, since a setup.py may import what it lists
+        yield Step(f"Installing {listed}", _install("-r", listed), optional=python.is_package)
+    if python.is_package:
+        yield Step("Installing the project", _install("-e", "."), optional=not python.is_compiled)
+    if source := _metadata_file(python):
+        installed = "[ -n \"$(uv pip freeze | grep '^-e ')\" ]"
+        yield Step("Checking its dependencies", f"{installed} || {_install('-r', source)}")
+
+
+def _for_tests(python: PythonProject) -> Iterator[str]:
+    if source := _metadata_file(python):
+        for extra in python.extras():
+            yield f"{_install('-e', f'.[{extra}]')} || {_install('-r', source, '--extra', extra)}"
+    yield from (_install("--group", group) for group in python.groups())
+
+
 def _dependencies(python: PythonProject) -> Iterator[Step]:
-    project, extras, groups = python.project, python.extras(python.kind), python.groups(python.kind)
+    project, extras, groups = python.project, python.extras(), python.groups()
+    more, locked = [_install(*each) for each in python.others() if each], True
     if project.has("uv.lock"):
         chosen = [*(f"--extra={name}" for name in extras), *(f"--group={name}" for name in groups)]
         chosen += ["--all-packages"] * bool(at(python.toml, "tool.uv.workspace"))
@@ -95,15 +91,16 @@ def _dependencies(python: PythonProject) -> Iterator[Step]:
         yield Step("Installing with Poetry", f"{poetry} --no-root {shlex.join(chosen)}")
         if at(python.toml, "tool.poetry.package-mode", True):
             yield from _itself(python)
-    elif lock := project.has("pylock.toml"):
-        yield Step(f"Installing from {lock}", _install("-r", lock))
+    elif project.has("pylock.toml"):
+        yield Step("Installing from pylock.toml", _install("-r", "pylock.toml"))
         yield from _itself(python)
-        for step in _for_tests(python, locked=False):
-            yield Step(step.title, step.command.split(" || ")[0] + _KEEP_VERSIONS, optional=True)
-        return
+        more[:0] = (command.rpartition(" || ")[2] for command in _for_tests(python))
     else:
         yield from _declared(python)
-    yield from _for_tests(python, locked=bool(project.has("uv.lock")) or python.uses_poetry)
+        more[:0], locked = _for_tests(python), False
+    for command in more:
+        keeping = command + _KEEP_VERSIONS if locked else command
+        yield Step("Installing what the tests need", keeping, optional=True)
 
 # %% ../../nbs/09_repo/14_python.ipynb #a9e28f30
 _TOOLS = {
@@ -174,7 +171,7 @@ def _interpreter(python: PythonProject, recipe: Recipe, given: Given) -> str:
     if wanted := python.required_python:
         recipe.notes.append(
             f"The project needs Python {wanted}. If that could not be downloaded, install it with "
-            "pyenv or the system's package manager, or give an `environment` or `image` that has it."
+            "pyenv or a package manager, or give an `environment` or `image` that has it."
         )
     return shlex.quote(wanted or "python3")
 
@@ -204,15 +201,23 @@ def add_python(project: Project, recipe: Recipe, given: Given) -> None:
     own_packages = borrowed or given.requirements is not None
     recipe.install += _itself(python) if own_packages else _dependencies(python)
     recipe.install += _tools(python)
-    if python.is_compiled or "setup.py" in project.words:
-        command = _install(*python.build_requirements())
-        recipe.install.append(Step("Installing what the build needs", command, optional=True))
-    if python.is_compiled:
-        offline = "--offline", "--no-deps", "--no-build-isolation", "--reinstall"
-        recipe.rebuild = project.within(_install(*offline, "-e", "."))
-    finish = [
-        _venv_tool("editable"),
-        _venv_tool("roots", *import_roots(project)),
-        _venv_tool("share"),
-    ]
-    recipe.finish.append(Step("Sharing the packages between workspaces", " && ".join(finish)))
+    share = Step("Sharing the packages between workspaces", _venv_tool("share"))
+    importing = f"{_venv_tool('editable')} && {_venv_tool('roots', *import_roots(project))}"
+    recipe.finish.append(replace(share, command=f"{importing} && {share.command}"))
+    if python.is_package:
+        _add_rebuild(python, recipe)
+        recipe.for_rebuild.append(share)
+
+
+def _add_rebuild(python: PythonProject, recipe: Recipe) -> None:
+    project, system = python.project, python.toml.get("build-system", {})
+    named = [*system.get("requires", ["setuptools"]), *python.literal("setup_requires")]
+    backend = system.get("build-backend", "setuptools.build_meta:__legacy__")
+    asked_for = _venv_tool("backend", backend, *system.get("backend-path", []))
+    title, command = "Installing what the build needs", f"{_install(*named)} && {asked_for}"
+    recipe.for_rebuild.append(Step(title, project.within(command), optional=True))
+    if "setup.py" in project.words:
+        recipe.install.append(Step(title, _install(*named), optional=True))
+    offline = "--offline", "--no-deps", "--no-build-isolation", "--reinstall"
+    recipe.rebuild = project.within(_install(*offline, "-e", "."))
+    recipe.compiled = python.is_compiled

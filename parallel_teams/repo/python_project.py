@@ -36,10 +36,10 @@ def _lines(text: str) -> list[str]:
 
 _COMPILED = re.compile(
     r"\b(Extension|ext[_-]modules|cythonize|cffi_modules|RustExtension|setuptools[_-]rust|maturin"
-    r"|mesonpy|scikit[_-]build|skbuild|pybind11|nanobind|hatch-cython)\b"
+    r"|mesonpy|scikit[_-]build|skbuild|pybind11|nanobind|hatch-cython|backend-path)\b"
 )
 _SOURCES = ".c", ".cc", ".cpp", ".cxx", ".cu", ".pyx", ".rs", ".f", ".f90", ".zig"
-FOR_TESTS, FOR_DEVELOPMENT = r"(unit[-_]?)?tests?(ing)?|pytest", r"dev(el|elop|elopment)?|ci"
+FOR_TESTS, FOR_DEVELOPMENT = r"(?:unit[-_]?)?tests?(?:ing)?|pytest", r"dev(el|elop|elopment)?|ci"
 
 # %% ../../nbs/09_repo/12_python_project.ipynb #47197747
 class PythonFiles:
@@ -77,13 +77,6 @@ class PythonFiles:
         building = [self.toml.get("build-system"), at(self.toml, "tool.setuptools"), self.setup_py]
         named = _COMPILED.search(f"{building}{self.project.text('build.py')}")
         return bool(named) and (self.project.has_source(_SOURCES) or "cffi_mod" in self.setup_py)
-
-    def build_requirements(self) -> list[str]:
-        """With those that a build backend would ask for only while it runs."""
-        wanted = at(self.toml, "build-system.requires", ["setuptools", "wheel"])
-        wanted = [*wanted, *self.literal("setup_requires")]
-        more = {"hatch": "editables", "meson": "ninja", "scikit": "ninja", "setuptools": "wheel"}
-        return wanted + [also for name, also in more.items() if name in str(wanted)]
 
     def literal(self, argument: str) -> list[str]:
         """An argument of `setup()`, if it is written out as a list."""
@@ -123,18 +116,15 @@ class PythonProject(PythonFiles):
         return re.findall(rf"""--{flag}[ =]['"]?([^\s'"]+)""", " ".join(found))
 
     def _tox(self, key: str) -> list[str]:
-        tables = (at(self.toml, f"tool.tox.env_run_base.{key}", []), at(self._tox_toml, key, []))
-        listed = [each for table in tables for each in table if isinstance(each, str)]
-        lines = _lines(self.ini.get("testenv", {}).get(key) or "") + listed
+        own = read_toml(self.project.root / "tox.toml") if self.project.has("tox.toml") else {}
+        table = at(own or at(self.toml, "tool.tox"), f"env_run_base.{key}", [])
+        lines = _lines(self.ini.get("testenv", {}).get(key) or "")
+        lines += [each for each in table if isinstance(each, str)]
         lines = [re.sub(r"\{(toxinidir|tox_root)\}/?", "", line) for line in lines]
         return [line for line in lines if "{" not in line]
 
     @cached_property
-    def _tox_toml(self) -> Any:
-        own = read_toml(self.project.root / "tox.toml") if self.project.has("tox.toml") else {}
-        return own.get("env_run_base", {})
-
-    def extras(self, kind: str) -> list[str]:
+    def _all_extras(self) -> list[str]:
         names = [*at(self.toml, "project.optional-dependencies", {})]
         names += [
             *at(self.toml, "tool.poetry.extras", {}),
@@ -142,47 +132,49 @@ class PythonProject(PythonFiles):
         ]
         names += at(self.toml, "tool.setuptools.dynamic.optional-dependencies", {})
         if "extras_require" in self.setup_py:
-            names += re.findall(r"""['"]?\b(\w+)['"]?\]?\s*[:=]""", self.setup_py)
-        if kind == FOR_TESTS and "--all-extras" in self.project.words:
-            return names
-        in_tox = re.findall(r"[\w.-]+", " ".join(self._tox("extras")))
-        asked = [*in_tox, *self._asked_for("extra")] * (kind == FOR_TESTS)
-        return list(dict.fromkeys([*(n for n in names if re.fullmatch(kind, n)), *asked]))
-
-    def groups(self, kind: str) -> list[str]:
-        names = [*self.toml.get("dependency-groups", {}), *at(self.toml, "tool.poetry.group", {})]
-        names += ["dev"] * bool(at(self.toml, "tool.poetry.dev-dependencies"))
-        asked = [*self._tox("dependency_groups"), *self._asked_for("group")] * (kind == FOR_TESTS)
-        return list(dict.fromkeys(n for n in names if re.fullmatch(kind, n) or n in asked))
-
-    def others(self, kind: str) -> Iterator[list[str]]:
-        """The sources that no lock file covers."""
-        reqs = r"(requirements|reqs)"
-        forms = f"{reqs}[-_./]({kind})", f"({kind})[-_./]{reqs}", f"{reqs}/{reqs}[-_]({kind})"
-        for name in sorted(self.project.files):
-            if re.fullmatch(rf"(?:{'|'.join(forms)})\.txt", name):
-                yield ["-r", name]
-        hatch, pdm = (
-            at(self.toml, "tool.hatch.envs", {}),
-            at(self.toml, "tool.pdm.dev-dependencies", {}),
-        )
-        hatch = {
-            name.removeprefix("hatch-").replace("default", "dev"): e for name, e in hatch.items()
-        }
-        for name, table in hatch.items():
-            if re.fullmatch(kind, name):
-                yield [*table.get("dependencies", []), *table.get("extra-dependencies", [])]
-        yield from (packages for name, packages in pdm.items() if re.fullmatch(kind, name))
-        if kind == FOR_TESTS:
-            lines = self._tox("deps")
-            yield [word for s in lines for word in (shlex.split(s) if s[0] == "-" else [s])]
-            yield self.literal("tests_require") + _lines(at(self.ini, "options.tests_require", ""))
-            yield self._asked_for("with")
-        else:
-            yield at(self.toml, "tool.uv.dev-dependencies", [])
+            names += re.findall(rf"""\b({FOR_TESTS}|dev)['"]?\]?\s*[:=]""", self.setup_py)
+        return names
 
     @cached_property
-    def kind(self) -> str:
-        """Which names the project has for what its tests need."""
-        has_any = self.extras(FOR_TESTS) or self.groups(FOR_TESTS) or any(self.others(FOR_TESTS))
-        return FOR_TESTS if has_any else FOR_DEVELOPMENT
+    def _all_groups(self) -> list[str]:
+        names = [*self.toml.get("dependency-groups", {}), *at(self.toml, "tool.poetry.group", {})]
+        return names + ["dev"] * bool(at(self.toml, "tool.poetry.dev-dependencies"))
+
+    def _files(self, kind: str) -> list[str]:
+        word = "(?:requirements|reqs)"
+        forms = f"{word}[-_./]({kind})", f"({kind})[-_./]{word}", f"{word}/{word}[-_]({kind})"
+        return sorted(
+            filter(re.compile(rf"(?:{'|'.join(forms)})\.txt").fullmatch, self.project.files)
+        )
+
+    @cached_property
+    def _kind(self) -> str:
+        """The pattern of the names to take."""
+        named = any(re.fullmatch(FOR_TESTS, each) for each in self._all_extras + self._all_groups)
+        return FOR_TESTS if named or self._files(FOR_TESTS) else f"{FOR_TESTS}|{FOR_DEVELOPMENT}"
+
+    def _wanted(self, name: str) -> bool:
+        return bool(re.fullmatch(self._kind, name))
+
+    def extras(self) -> list[str]:
+        if "--all-extras" in self.project.words:
+            return self._all_extras
+        asked = re.findall(r"[\w.-]+", " ".join(self._tox("extras"))) + self._asked_for("extra")
+        return [n for n in dict.fromkeys(self._all_extras) if self._wanted(n) or n in asked]
+
+    def groups(self) -> list[str]:
+        asked = [*self._tox("dependency_groups"), *self._asked_for("group")]
+        return [n for n in dict.fromkeys(self._all_groups) if self._wanted(n) or n in asked]
+
+    def others(self) -> Iterator[list[str]]:
+        """The sources that no lock file covers."""
+        yield from (["-r", name] for name in self._files(self._kind))
+        for name, table in at(self.toml, "tool.hatch.envs", {}).items():
+            if self._wanted(name.removeprefix("hatch-").replace("default", "dev")):
+                yield [*table.get("dependencies", []), *table.get("extra-dependencies", [])]
+        tables = at(self.toml, "tool.pdm.dev-dependencies", {})
+        tables = {"dev": at(self.toml, "tool.uv.dev-dependencies", [])} | tables
+        yield from (packages for name, packages in tables.items() if self._wanted(name))
+        yield [word for s in self._tox("deps") for word in (shlex.split(s) if s[0] == "-" else [s])]
+        yield self.literal("tests_require") + _lines(at(self.ini, "options.tests_require", ""))
+        yield self._asked_for("with")

@@ -18,7 +18,7 @@ from .toolchains import Toolchains
 # %% ../../nbs/09_repo/11_recipe.ipynb #2eb2f348
 @dataclass(frozen=True)
 class Step:
-    """A shell command. If one that is `optional` fails, the starter's tests show what is lacking."""
+    """A shell command. If an `optional` one fails, the starter's tests show what is lacking."""
 
     title: str
     command: str
@@ -27,11 +27,14 @@ class Step:
 
 @dataclass
 class Recipe:
-    """Commands and values can use $WORKSPACE, and $SHARED, which is read-only afterwards.
+    """Commands and values can use $WORKSPACE and $SHARED, which is read-only afterwards.
 
     `base` steps always run, `install` ones unless the user declines, then the user's own, and then
     `finish`. All those have a network. `build` has none, and runs again for each submission.
-    `rebuild` compiles a Python project's extensions. `notes` are added to a refusal.
+    `notes` are added to a refusal.
+
+    `rebuild` compiles a Python project's extensions, and `for_rebuild` installs what that needs.
+    They are used if the project says that it is `compiled`, or turns out to be.
     """
 
     base: list[Step] = field(default_factory=list)
@@ -39,6 +42,8 @@ class Recipe:
     finish: list[Step] = field(default_factory=list)
     build: list[Step] = field(default_factory=list)
     rebuild: str = ""
+    for_rebuild: list[Step] = field(default_factory=list)
+    compiled: bool = False
     programs: list[str] = field(default_factory=list)
     path: list[str] = field(default_factory=list)
     variables: dict[str, str] = field(default_factory=dict)

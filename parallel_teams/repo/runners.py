@@ -20,7 +20,7 @@ from ._hooks import hook_files, hooked
 from ._reports import READERS, Report, plain, read
 from ._reports import Outcome as Outcome
 from ..verdicts import Invalid
-from ..verifier.submission import Submission
+from ..verifier.submission import Result, Submission
 
 # %% ../../nbs/09_repo/04_runners.ipynb #21e17db4
 @dataclass(frozen=True)
@@ -93,7 +93,7 @@ def run_tests(submission: Submission, command: str) -> SuiteRun:
     time.sleep(0.01)  # a tick of the file system's clock, to tell new files from old
     result = run_shell(submission, hooked(command, folder, run))
 
-    report = _read_reports(scratch, f"{folder}/{run}", result.stdout)
+    report = _read_reports(scratch, f"{folder}/{run}", result)
     if result.returncode:
         # The failure was no test's, or it kept the commands after an `&&` from running.
         last = _content(scratch, f"{folder}/{run}/last").split()
@@ -104,7 +104,7 @@ def run_tests(submission: Submission, command: str) -> SuiteRun:
     return SuiteRun(report.outcomes, report.errors, complete, result.returncode, output)
 
 
-def _read_reports(scratch: Path, folder: str, stdout: str) -> Report:
+def _read_reports(scratch: Path, folder: str, result: Result) -> Report:
     try:
         files = freeze(scratch, [folder])
         root = files[f"{folder}/started"].content.decode(errors="replace").strip()
@@ -117,8 +117,11 @@ def _read_reports(scratch: Path, folder: str, stdout: str) -> Report:
             read(report, kind, file.content.decode(errors="replace"))
     hooks_reported = bool(report.outcomes)
     for name, text in _new_junit(scratch, started):
-        if not hooks_reported or any(each in f"/{name}" for each in _JAVA_REPORTS):
+        java = any(each in f"/{name}" for each in _JAVA_REPORTS)
+        if java or not hooks_reported:
             read(report, "xml", text)
+        if java and result.returncode and not name.startswith(("target/", "build/")):
+            report.complete = False  # modules that depend on a failed one are not tested
     if not report.outcomes:
-        read(report, "tap", stdout)
+        read(report, "tap", result.stdout)
     return report

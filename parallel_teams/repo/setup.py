@@ -102,7 +102,7 @@ class _Runner:
         self.online, self.offline, self.notes = online, offline, list(recipe.notes)
         usual_path = run_step(offline, start, 'echo "$PATH"', {})[1].rpartition("\n")[2]
         own = {"PATH": ":".join([*recipe.path, "$SHARED/bin", usual_path])}
-        own |= {"HOME": f"$WORKSPACE/{HOME}", "CI": "true"} | recipe.variables
+        own |= {"HOME": f"$WORKSPACE/{HOME}"} | recipe.variables
         self.variables = {k: v.replace("$SHARED", str(self.shared)) for k, v in own.items()}
 
     def run(self, step: Step, sandbox: Sandbox, more: Mapping[str, str] = {}) -> str | None:
@@ -124,7 +124,7 @@ class _Runner:
         print(f"  That failed, and is left out: {printable(output[-200:])}", file=sys.stderr)
         return None
 
-    def install(self) -> None:
+    def install(self, steps: Sequence[Step]) -> None:
         (downloads := cache_folder() / "downloads").mkdir(exist_ok=True)
         with tempfile.TemporaryDirectory() as settings:
             python = "uv" in self.recipe.programs and bool(self.recipe.install)
@@ -141,23 +141,28 @@ class _Runner:
                 "POETRY_KEYRING_ENABLED": "false",
                 "npm_config_cache": f"{downloads}/npm",
             }
-            for step in (*self.recipe.base, *self.recipe.install, *self.recipe.finish):
+            for step in steps:
                 self.run(step, online, more)
 
-    def extensions(self) -> list[str]:
-        """Compile them as a verification will, and say which files that makes."""
-        if not self.recipe.rebuild:
-            return []
-        before, step = stamps(self.start), Step("Compiling the extensions", self.recipe.rebuild)
+    def _libraries(self) -> set[tuple[str, str]]:
+        found = stamps(self.start, lambda path: path.endswith(("target", ".git", "node_modules")))
+        named = ((path, stamp) for path, stamp in found.items() if path.endswith(".so"))
+        return {each for each in named if not (self.start / each[0]).is_symlink()}
+
+    def extensions(self) -> tuple[str, list[str]]:
+        """Compile them as a verification will. Returns the command, and what it makes."""
+        if not (rebuild := self.recipe.rebuild):
+            return "", []
+        if not (before := self._libraries()) and not self.recipe.compiled:
+            return "", []
+        self.install(self.recipe.for_rebuild)
+        step = Step("Compiling the extensions", rebuild)
         output = self.run(step, self.offline, {"RUST_LOG": "uv_build_frontend=debug"}) or ""
-        new = [path for path, _ in stamps(self.start).items() - before.items()]
-        made = sorted(
-            p for p in new if p.endswith(".so") and not re.match(r"(.*/)?(target|\.git)/", p)
-        )
+        made = sorted(path for path, _ in self._libraries() - before)
         if not made and (errors := _SWALLOWED.findall(output)):
             said = "\n".join(errors[:10])
             raise SetupError(f"The project's extension does not compile:\n{said}\n\n{CURE}")
-        return made
+        return rebuild if made or (before and self.recipe.compiled) else "", made
 
     def build(self) -> tuple[list[str], list[str]]:
         """The commands that worked, and what they made."""
@@ -259,10 +264,10 @@ def set_up(project: Project, recipe: Recipe, online: Sandbox, offline: Sandbox) 
         runner = _Runner(
             recipe, folder, start, with_network, offline.showing([*shown, shared], tools.hidden)
         )
-        runner.install()
+        runner.install([*recipe.base, *recipe.install, *recipe.finish])
         _share_large_files(start, shared, checkout)
         started = time.monotonic()
-        extensions, (build, compiled) = runner.extensions(), runner.build()
+        (rebuild, extensions), (build, compiled) = runner.extensions(), runner.build()
         seconds = time.monotonic() - started
         products, size = _products(start, checkout, list(offline.mounts))
         if set(products) - {".venv", *offline.mounts}:
@@ -274,7 +279,7 @@ def set_up(project: Project, recipe: Recipe, online: Sandbox, offline: Sandbox) 
             hidden=tuple(tools.hidden),
             objects=shown[0],
             build=tuple(build),
-            rebuild=recipe.rebuild,
+            rebuild=rebuild,
             products=frozenset(products),
             compiled=tuple(compiled),
             extensions=tuple(extensions),

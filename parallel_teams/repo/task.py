@@ -28,7 +28,7 @@ from .built import Built, outdated, working_copy
 from .changes import CommittedFiles, Differences, differences
 from .checkout import NEVER_SUBMITTED, Checkout, Snapshot, is_under
 from .copies import has_reflinks, replace_paths
-from .languages import work_out
+from .languages import C_SOURCES, work_out
 from .python import Given
 from .recipe import project_of
 from .setup import Choices, set_up, with_choices
@@ -232,6 +232,13 @@ class _RepoSetup(_RepoFiles):
             print(line, file=sys.stderr)
         return baseline
 
+    def _unbuilt(self) -> list[str]:
+        """The sources that agents may change in vain, in a project that is run as Python."""
+        built, test = self._built, self.verify.commands.test or ""
+        if built.build or built.rebuild or ".venv" not in built.products or "&&" in test:
+            return []
+        return [path for path in self.base() if path.endswith((*C_SOURCES, ".pyx", ".rs"))]
+
     def _with(self, **parts: object) -> Self:
         return self.model_copy(update={"verify": replace(self.verify, **parts)})  # type: ignore[arg-type]
 
@@ -240,6 +247,11 @@ class _RepoSetup(_RepoFiles):
             return self
         (trial := make_sandbox(sandbox, self, self.verifier, hidden)).check()
         task = self._with(built=(built := self._set_up(sandbox, hidden)), timed=self.timed)
+        if unbuilt := task._unbuilt():
+            print(
+                f"Warning: nothing compiles {listed(unbuilt)}. If it should, give `build`.",
+                file=sys.stderr,
+            )
         if "disk_mb" in trial.honours:  # an agent's quota is for what it adds
             more = {"disk_mb": Quota().disk_mb + (built.size >> 20)}
             verifier = self.verifier.model_copy(update={} if self.verifier.disk_mb else more)

@@ -83,6 +83,11 @@ def submitted_change(folder: Path) -> Overlay:
     return Overlay.unpacked(freeze(folder, ["."], any_name=True))
 
 
+def _measured(verdict: Verdict) -> tuple[object, set[str]]:
+    names = verdict.metrics.get("benchmarks")
+    return verdict.metrics.get("unit"), set(names) if isinstance(names, dict) else set()
+
+
 def counted(run: SuiteRun, flaky: frozenset[str] = frozenset(), output: str = "") -> Verdict:
     passed, failed = (len(with_outcome(run, each) - flaky) for each in ("passed", "failed"))
     total = passed + failed if run.complete else None
@@ -166,10 +171,9 @@ class Verification:
             return run_benchmark(self.submission, command)
         verdict = run_score(self.submission, command, self.commands.metric)
         starter = None if self.submission.holdout else self.submission.starter
-        for key in ("unit", "benchmarks") if starter else ():
-            now, then = (set(v.metrics.get(key) or ()) for v in (verdict, starter) if v)
-            if now != then:
-                raise NoScore(f"`{command}` must report the same {key} as for the starter.", "")
+        if starter and _measured(verdict) != _measured(starter):
+            why = f"`{command}` must report the same unit and benchmarks as for the starter."
+            raise NoScore(why, "")
         if not self.may_show and "benchmarks" in verdict.metrics:  # their names may be hidden
             return replace(verdict, feedback="")
         return verdict

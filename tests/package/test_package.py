@@ -51,7 +51,6 @@ def test_a_chapter_imports_only_from_earlier_ones():
     upward = {(module, used) for module, used in uses if place.get(used, 0) > place[module]}
     # Each is inside a function, and happens only when it is needed.
     assert upward == {
-        ("task", "adapters.repo"),
         ("runs.runner", "cluster.placement"),
         ("runs.launch", "analysis.teamwork"),
     }

@@ -1,6 +1,5 @@
 """A repository goes in, and a patch comes out. The agents are scripts."""
 
-import asyncio
 import json
 import os
 import re
@@ -12,18 +11,26 @@ from pathlib import Path
 
 import pytest
 from helpers import call, results
-from packaging.requirements import Requirement
-from repos import SOLVER, UNITTEST, commit, contents, git, make_repo, solver_task
+from repos import (
+    SOLVER,
+    UNITTEST,
+    after,
+    cases,
+    commit,
+    contents,
+    counting,
+    git,
+    make_repo,
+    rehearse,
+    solver_task,
+)
 
 import parallel_teams as pt
-from parallel_teams.adapters._repo_python import dependencies
-from parallel_teams.adapters._repo_verifier import count_tests
 from parallel_teams.cli import main
 from parallel_teams.errors import SetupError
-from parallel_teams.files import File, write_files
+from parallel_teams.files import REMOVED, File, write_files
 from parallel_teams.git import make_patch
 from parallel_teams.protocols.verified import PROTOCOL as VERIFIED
-from parallel_teams.runs.launch import runs_folder
 
 CHEAPER = call("edit", path="src/solver/__init__.py", old="COST = 10", new="COST = 4")
 
@@ -31,15 +38,6 @@ CHEAPER = call("edit", path="src/solver/__init__.py", old="COST = 10", new="COST
 @pytest.fixture
 def repo():
     return make_repo()
-
-
-def rehearse(task, script, protocol=None, size=1):
-    asyncio.run(pt.rehearse(protocol or pt.Protocol(name="alone"), size, script, task))
-
-
-async def after(actor, command):
-    await actor("bash", command=command)
-    return json.loads(await actor("submit"))
 
 
 @pytest.mark.docs
@@ -56,7 +54,7 @@ def test_a_change_becomes_a_patch_and_a_branch_and_nothing_else_is_touched(repo,
     server.play(look, [CHEAPER, call("bash", command=work), call("submit", answer="All done.")])
     run = server.run(task, teams=2, max_steps=2)
 
-    seen = ".git .gitignore README.md bench.py src tests A solver. 1 [exit"
+    seen = ".git .gitignore .venv README.md bench.py src tests A solver. 1 [exit"
     assert " ".join(results(run)[0].split()).startswith(seen)
     assert "The starting files score 10." in run.transcript(0, 0)[0]["content"]
     best = run.best
@@ -102,11 +100,13 @@ def test_only_the_editable_paths_reach_the_verifier():
         assert (await after(actor, f"{cheats}; echo 'print(0)' > bench.py"))["score"] == 10
         await actor("bash", command="mkdir forum/1; touch forum/1/a.py forum/new.py")
         in_forum = [name for name in task.collect(actor.agent.workspace) if "forum" in name]
-        assert in_forum == ["forum/new.py", "forum/views.py"]
+        assert in_forum == ["forum/new.py"]
         failed = await after(actor, "rm tests/*.py; sed -i 's/2 \\* x/x/' src/solver/__init__.py")
         assert failed["status"] == "invalid"
         assert "2 != 4" in failed["feedback"]
-        assert "bench.py, src/keep.txt, src/solver/tests/test_own.py, tests/" in failed["left_out"]
+        assert (
+            "bench.py, conftest.py, src/keep.txt, src/solver/tests/test_own" in failed["left_out"]
+        )
 
     rehearse(task, script)
 
@@ -178,6 +178,9 @@ def test_a_broken_command_is_refused_with_its_output(repo, server, settings, mes
         ({"commit": "--all"}, "has no commit '--all'"),
         ({"test": None, "score": None}, "Give `test`"),
         ({"score": None}, "Remove direction"),
+        ({"benchmark": "true"}, "not both"),
+        ({"score": None, "benchmark": "true", "direction": "max"}, "lower is better"),
+        ({"score": None, "direction": None, "metric": "loss"}, "output of `score`"),
         ({"tests": "pytest"}, "Did you mean 'test'"),
         ({"environment": "."}, "has no bin/python"),
     ],
@@ -200,11 +203,11 @@ def test_a_folder_with_no_commit_is_refused(repo):
 
 def test_runs_stay_out_of_the_repository(repo, monkeypatch):
     task = solver_task(repo)
-    assert runs_folder(task) == Path("runs")
+    assert task.runs_folder(usual := Path("runs")) == usual
     monkeypatch.chdir(repo)
-    assert runs_folder(task) == repo.with_name("solver-runs")
+    assert task.runs_folder(usual) == repo.with_name("solver-runs")
     monkeypatch.chdir("src")
-    assert runs_folder(solver_task(".", editable=".")) == repo.with_name("solver-runs")
+    assert solver_task(".", editable=".").runs_folder(usual) == repo.with_name("solver-runs")
 
 
 @pytest.mark.docs
@@ -274,9 +277,7 @@ def test_the_launchers_environment_serves_real_pytest_and_hides_this_package():
     test = (
         "import pytest, app\n@pytest.mark.parametrize('n', range(3))\ndef test(n): assert n < app.N"
     )
-    app = "import importlib.metadata as m\nfrom _v import version\nN = len(m.version('my-app'))\n"
-    toml = "[project]\nname = 'my-app'\nversion = '1'\n[tool.setuptools_scm]\nwrite_to = '_v.py'"
-    repo = make_repo({"app.py": app, "test_app.py": test, "pyproject.toml": toml})
+    repo = make_repo({"app.py": "N = 1", "test_app.py": test})
     task = pt.Task.from_repo(
         repo, instruction="x", test="pytest --color=yes", environment=sys.prefix
     )
@@ -290,76 +291,6 @@ def test_the_launchers_environment_serves_real_pytest_and_hides_this_package():
     rehearse(task, script)
 
 
-@pytest.mark.parametrize(
-    ("files", "wanted"),
-    [
-        (
-            {"requirements.txt": "\ufeffa==1\r\n-r sub/b.txt\r\n", "sub/b.txt": "b # why"},
-            ["a==1", "b"],
-        ),
-        ({"requirements-dev.txt": "-e .\nPyTest>=8", "requirements.txt": "a"}, ["a", "PyTest>=8"]),
-        (
-            {"setup.cfg": "[options]\ninstall_requires =\n  a\n  b; os_name=='nt'"},
-            ["a", "b; os_name=='nt'"],
-        ),
-        (
-            {"pyproject.toml": "[tool.poetry.dependencies]\npython='^3.9'\na='^0.4.1'"},
-            ["a (>=0.4.1,<0.5.0)"],
-        ),
-        (
-            {"pyproject.toml": "[tool.poetry.dependencies.a]\nversion='^1.0b1'\npython='<3.9'"},
-            ['a (>=1.0b1,<2.0) ; python_version < "3.9"'],
-        ),
-        (
-            {"pyproject.toml": "tool.setuptools.dynamic.dependencies.file=['a.in']", "a.in": "a"},
-            ["a"],
-        ),
-        ({"setup.cfg": "[options]\ninstall_requires = file: a.in", "a.in": "a"}, ["a"]),
-        ({"pyproject.toml": "tool.uv.dev-dependencies = ['a']"}, ["a"]),
-        ({"setup.cfg": "[metadata]\nname=p\n[options.extras_require]\ntest=p[x]\nx=a"}, ["a"]),
-        (
-            {
-                "requirements/dev.txt": "-e .[x,dev]\nb",
-                "pyproject.toml": "project.optional-dependencies = {x=['a'], y=['c']}",
-            },
-            ["a", "b"],
-        ),
-        (
-            {"pyproject.toml": "[dependency-groups]\ntest=['a',{include-group='b'}]\nb=['c']"},
-            ["a", "c"],
-        ),
-    ],
-)
-def test_dependencies_are_read_from_the_usual_files(files, wanted):
-    write_files(Path(), {name: File(text.encode()) for name, text in files.items()})
-    assert dependencies(Path(), []) == wanted
-    assert sum("pytest" in each.lower() for each in dependencies(Path(), ["pytest -q"])) == 1
-
-
-@pytest.mark.parametrize(
-    ("given", "wanted"),
-    [
-        ("'^0.0.3'", "a>=0.0.3,<0.0.4"),
-        ("'^1 || ^3'", "a>=3,<4"),
-        ("'>=1.2 <2'", "a>=1.2,<2"),
-        ("'=1.2'", "a==1.2"),
-        ("'^1.2, !=1.4'", "a>=1.2,<2,!=1.4"),
-        ("{platform = '!=win32', extras = ['b']}", "a[b]; sys_platform != 'win32'"),
-        ("{python = '<3.11.2'}", "a; python_full_version < '3.11.2'"),
-    ],
-)
-def test_poetry_s_constraints_keep_their_meaning_for_pip(given, wanted):
-    Path("pyproject.toml").write_text(f"tool.poetry.dependencies.a = {given}")
-    assert list(map(Requirement, dependencies(Path(), []))) == [Requirement(wanted)]
-
-
-@pytest.mark.parametrize("given", ["'latest'", "3", "{markers = 'junk'}"])
-def test_a_constraint_that_poetry_cannot_read_is_named(given):
-    Path("pyproject.toml").write_text(f"tool.poetry.dependencies.ours = {given}")
-    with pytest.raises(SetupError, match=r"has ours = .*Poetry cannot read"):
-        dependencies(Path(), [])
-
-
 def test_any_task_can_name_a_requirements_file(task_folder):
     (task_folder / "needs.txt").write_text("numpy\n")
     (task_folder / "task.toml").write_text('requirements = ["-r needs.txt"]')
@@ -368,36 +299,6 @@ def test_any_task_can_name_a_requirements_file(task_folder):
     (task_folder / "needs.txt").write_text("--index-url https://elsewhere\nnumpy\n")
     with pytest.raises(SetupError, match="has the option '--index-url"):
         pt.load_task(task_folder)
-
-
-def test_a_run_that_stopped_early_does_not_say_how_many_tests_there_are():
-    assert count_tests("!!! stopping after 1 failures !!!\n1 failed, 2 passed in 0.1s") == (2, None)
-
-
-@pytest.mark.parametrize(
-    ("output", "count"),
-    [
-        ("9 passed in 1s\n= 1 passed, 2 errors, 1 warning in 61.02s (0:01:01) =", (10, 12)),
-        ("2 passed in 1s\n500 rows loaded in 0.2s", (2, 2)),
-        (
-            "FAIL: a (t.T.a) (n=1)\n" * 2 + "Ran 3 tests in 0s\n\nFAILED (failures=2)",
-            (2, 3),
-        ),
-    ],
-)
-def test_summaries_are_added_up(output, count):
-    assert count_tests(output) == count
-
-
-def cases(*checks, fixture="pass"):
-    tests = "".join(f"    def test_{n}(self): assert {each}\n" for n, each in enumerate(checks))
-    head = "import unittest\nclass T(unittest.TestCase):\n"
-    return f"{head}    @classmethod\n    def setUpClass(cls): {fixture}\n{tests}"
-
-
-def counting(files, **settings):
-    repo = make_repo({"app.py": ""} | files)
-    return pt.Task.from_repo(repo, instruction="x", **{"test": UNITTEST} | settings), repo
 
 
 def test_held_out_tests_are_counted_though_some_fail():
@@ -413,10 +314,18 @@ def test_every_test_may_be_hidden(score, last, wanted):
 
 
 def test_a_visible_failure_is_shown_and_a_hidden_one_is_not():
-    files = {"tests/test_a.py": cases("41 < 0"), "tests/test_b.py": cases("731942 < 0")}
-    verdict = pt.verify(*counting(files, hidden="tests/test_b.py", score="echo 7"))
-    assert (verdict.status, "41 < 0" in verdict.feedback) == ("invalid", True)
-    assert "731942" not in verdict.feedback
+    files = {
+        "tests/test_a.py": cases("41 > app.N"),
+        "tests/test_b.py": cases("7 + 0 * 731942 > app.N"),
+    }
+    task, repo = counting(files | {"app.py": "N = 0"}, hidden="tests/test_b.py", score="echo 7")
+    (repo / "app.py").write_text("N = 50")
+    verdict = pt.verify(task, repo)
+    assert (verdict.status, "41 > app.N" in verdict.feedback) == ("invalid", True)
+    (repo / "app.py").write_text("N = 9")
+    verdict = pt.verify(task, repo)
+    assert (verdict.status, "731942" in verdict.metrics["output"]) == ("invalid", True)
+    assert not re.search("731942|test_b", verdict.feedback)
 
 
 def test_a_hidden_test_file_may_take_the_place_of_a_visible_one():
@@ -439,24 +348,11 @@ def test_a_test_file_that_cannot_be_imported_leaves_the_others_counted():
     assert (verdict.score, verdict.metrics) == (1, {"best_possible": None})
 
 
-@pytest.mark.parametrize(
-    "toml",
-    [
-        "tool.poetry.dependencies.ours = {path = '../ours'}",
-        "tool.poetry.dependencies.ours = {file = 'ours.whl'}",
-        "project.dependencies = ['Ours']\ntool.uv.sources.ours = {git = 'https://example.org/a'}",
-    ],
-)
-def test_a_private_package_is_not_looked_for_on_pypi(toml):
-    Path("pyproject.toml").write_text(toml)
-    with pytest.raises(SetupError, match="takes ours from somewhere other than PyPI"):
-        dependencies(Path(), [])
-
-
 def test_a_pattern_takes_new_files_and_unlocks_no_test(repo):
     task = solver_task(repo, editable="*.py", exclude="old.py")
     write_files(repo, {"src/new.py": File(b""), "src/new.txt": File(b"")})
-    assert list(task.collect(repo)) == ["src/new.py", "src/solver/__init__.py"]
+    assert list(task.collect(repo)) == ["src/new.py", REMOVED]
+    assert list(task.base()) == ["src/solver/__init__.py"]
 
 
 @pytest.mark.parametrize(
@@ -472,8 +368,8 @@ def test_what_a_command_runs_is_fixed_and_the_user_is_told(repo, score, fixed):
     commit(repo, {"train.py": "", "Makefile": "", "benchmarks/time.py": ""})
     with pytest.warns(UserWarning, match=f"cannot change {fixed}"):
         task = solver_task(repo, editable=".", score=score)
-    assert not {fixed, "benchmarks/time.py"} & task.collect(repo).keys()
-    assert fixed in solver_task(repo, editable=fixed, score=score).collect(repo)
+    assert not {fixed, "benchmarks/time.py"} & task.base().keys()
+    assert fixed in solver_task(repo, editable=fixed, score=score).base()
 
 
 def test_a_hidden_folder_is_whole_though_only_part_is_committed(repo):
@@ -525,7 +421,7 @@ def test_a_submodule_is_there_at_its_recorded_commit_and_cannot_be_changed(repo)
     commit(repo / "src/lib", {"n.py": "N = 2"})
     task = solver_task(repo)
     assert (task.workspace / "src/lib/n.py").read_text() == "N = 1"
-    assert "src/lib/n.py" not in task.collect(repo)
+    assert "src/lib/n.py" not in task.base()
     git(".", "clone", "--quiet", repo, "clone")
     with pytest.warns(UserWarning, match="git submodule update --init"):
         solver_task("clone")

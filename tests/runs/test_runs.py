@@ -176,7 +176,7 @@ def test_a_folder_of_each_format_opens_whole_and_runs_nothing(old_run):
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [('{"format": 4}', "Upgrade the package"), ("{", "damaged"), ("[]", "damaged")],
+    [('{"format": 99}', "Upgrade the package"), ("{", "damaged"), ("[]", "damaged")],
 )
 def test_a_folder_that_cannot_be_read_says_why(old_run, text, message):
     (old_run / "run.json").write_text(text)

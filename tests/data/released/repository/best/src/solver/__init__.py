@@ -1,0 +1,5 @@
+COST = 4
+
+
+def solve(x):
+    return 2 * x
