@@ -1667,6 +1667,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                          'parallel_teams/repo/checkout.py'),
                                               'parallel_teams.repo.checkout._last_tag': ( '09_repo/checkout.html#_last_tag',
                                                                                           'parallel_teams/repo/checkout.py'),
+                                              'parallel_teams.repo.checkout._quoted': ( '09_repo/checkout.html#_quoted',
+                                                                                        'parallel_teams/repo/checkout.py'),
                                               'parallel_teams.repo.checkout._top_attributes': ( '09_repo/checkout.html#_top_attributes',
                                                                                                 'parallel_teams/repo/checkout.py'),
                                               'parallel_teams.repo.checkout.find_origin': ( '09_repo/checkout.html#find_origin',

@@ -74,7 +74,7 @@ def add_roots(packages: Path, roots: list[str]) -> None:
     line = (
         "import sys; at = next(n for n, p in enumerate(sys.path) if p.endswith('-packages')); "
         f"new = [__import__('os').path.normpath(sys.prefix + '/../' + p) for p in {roots!r}]; "
-        "sys.path[at:at] = new\n"
+        "sys.path[at:at] = [] if 'PT_BUILDING' in __import__('os').environ else new\n"
     )
     (packages / "zz_checkout.pth").write_text(line, encoding="utf-8")
 

@@ -88,6 +88,11 @@ _BUILT = ".venv", "node_modules", "*.pyc", "*.o", "*.so", "*.a", "*.node", "*.eg
 NEVER_SUBMITTED = (*CACHES, *_BUILT, ".hypothesis", ".coverage", ".benchmarks", "/.view")
 
 
+def _quoted(path: Path) -> str:
+    """For a list of paths, in which a colon would end it."""
+    return '"' + re.sub(r'(["\\])', r"\\\1", str(path)) + '"'
+
+
 def _copy(origin: Origin, entries: Mapping[str, Entry], folder: Path, above: bytes) -> None:
     init_repository(folder, "sha256" if len(origin.commit) == 64 else "sha1", _NO_FILTERS)
     (folder / ".git/above").write_bytes(above)
@@ -98,9 +103,15 @@ def _copy(origin: Origin, entries: Mapping[str, Entry], folder: Path, above: byt
     files = [each for each in entries.values() if each.mode != SUBMODULE]
     for source in {each.submodule for each in files}:
         ids = "".join(f"{each.id}\n" for each in files if each.submodule == source).encode()
-        quickly = "--stdout", "--quiet", "--window=0", "--compression=0"
-        pack = git(Path(origin.path, source), "pack-objects", *quickly, stdin=ids)
-        git(folder, "index-pack", "--stdin", stdin=pack, env=NO_SETTINGS)
+        repo, ours = Path(origin.path, source), folder / ".git/objects"
+        theirs = repo / git_line(repo, "rev-parse", "--git-path", "objects")
+        # git reads their objects, and writes even its temporary files among ours.
+        env = {
+            "GIT_OBJECT_DIRECTORY": str(ours),
+            "GIT_ALTERNATE_OBJECT_DIRECTORIES": _quoted(theirs),
+        }
+        quickly = "--quiet", "--window=0", "--compression=0"
+        git(repo, "pack-objects", *quickly, f"{ours}/pack/pack", stdin=ids, env=env)
     index = "".join(f"{each.mode} {each.id}\t{path}\0" for path, each in entries.items())
     git(folder, "update-index", "-z", "--index-info", stdin=os.fsencode(index), env=NO_SETTINGS)
     git(folder, "checkout-index", "--all", "--index", env=NO_SETTINGS)

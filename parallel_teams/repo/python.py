@@ -111,7 +111,6 @@ _TOOLS = {
     ("pytest-benchmark", "pytest_benchmark"): r"--benchmark-",
     ("coverage", "coverage"): r"\bcoverage run\b",
     ("pyperf", "pyperf"): r"\bpyperf\b",
-    ("pip", "pip"): r"\bpip3? +install\b",
     ("setuptools", "setuptools"): r"\bsetup\.py\b",
 }
 
@@ -153,7 +152,7 @@ def _conda(project: Project, recipe: Recipe, given: Given) -> str:
     recipe.base.append(Step(f"Making the conda environment of {file}", command))
     recipe.path.append("$SHARED/conda/bin")
     recipe.variables["CONDA_PREFIX"] = "$SHARED/conda"
-    recipe.notes.append(f"To do without {file}, give `requirements` or `environment`.")
+    recipe.notes.append(f"To do without {file}, give auto_setup=False and a `setup` command.")
     return '"$SHARED/conda/bin/python"'
 
 # %% ../../nbs/09_repo/14_python.ipynb #17519d6c
@@ -193,6 +192,8 @@ def add_python(project: Project, recipe: Recipe, given: Given) -> None:
             making.append(f"rm -f {script} && printf %s {shlex.quote(_STEP_OVER)} > {script}")
             making.append(f"chmod +x {script}")
     recipe.base.append(Step("Making a virtual environment", " && ".join(making)))
+    if re.search(r"(?<!uv )\bpip3? +install\b", project.reached):
+        recipe.base.append(Step("Installing pip", _install("pip"), optional=True))
 
     if given.requirements:
         recipe.install.append(
@@ -214,10 +215,13 @@ def _add_rebuild(python: PythonProject, recipe: Recipe) -> None:
     named = [*system.get("requires", ["setuptools"]), *python.literal("setup_requires")]
     backend = system.get("build-backend", "setuptools.build_meta:__legacy__")
     asked_for = _venv_tool("backend", backend, *system.get("backend-path", []))
-    title, command = "Installing what the build needs", f"{_install(*named)} && {asked_for}"
+    title, command = (
+        "Installing what the build needs",
+        f"{_install(*named)} && PT_BUILDING=1 {asked_for}",
+    )
     recipe.for_rebuild.append(Step(title, project.within(command), optional=True))
     if "setup.py" in project.words:
         recipe.install.append(Step(title, _install(*named), optional=True))
     offline = "--offline", "--no-deps", "--no-build-isolation", "--reinstall"
-    recipe.rebuild = project.within(_install(*offline, "-e", "."))
+    recipe.rebuild = project.within(f"PT_BUILDING=1 {_install(*offline, '-e', '.')}")
     recipe.compiled = python.is_compiled

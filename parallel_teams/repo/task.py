@@ -217,7 +217,8 @@ class _RepoSetup(_RepoFiles):
         borrowed = str(self.environment / "bin/python") if self.environment else ""
         if (self.image or self.dockerfile) and self.own_requirements is None:
             borrowed = "python3"
-        recipe = work_out(project, Given(self.own_requirements, borrowed, offline.remote))
+        requirements = self.own_requirements if self.choices.auto_setup else ()
+        recipe = work_out(project, Given(requirements, borrowed, offline.remote))
         return set_up(project, with_choices(recipe, self.choices), online, offline)
 
     def _baseline(self, sandbox: Sandbox) -> Baseline:
