@@ -204,6 +204,7 @@ def load(
     rounds: PositiveInt = 30,
     threads: PositiveInt = 1,
     timeout: PositiveFloat = 600,
+    memory_mb: PositiveInt | None = None,
 ) -> Task:
     """`torch` and `packages` are pip requirements. Spaces separate `packages`, and `sizes` too."""
     if folder := path.is_dir():
@@ -231,6 +232,7 @@ def load(
         SOLUTION: problem.reference + "\n\n\nclass ModelNew(Model):\n    pass\n" * (not folder),
         "check.py": local_check(verifier),
     }
+    memory = {"memory_mb": memory_mb} if memory_mb else {}
     settings = {
         "name": path.name if folder else path.stem,
         "instruction": f"{prompt}\n\n{_instruction(verifier, requirements)}",
@@ -242,6 +244,7 @@ def load(
         "timed": True,
         "timeout": 2 * timeout + 60,
         "gpus": gpus,
-        "verifier": {"gpus": 1} if gpus else {"cpus": threads},
+        "verifier": ({"gpus": 1} if gpus else {"cpus": threads}) | memory,
+        **memory,
     }
     return Task.parse(settings, where=str(path))

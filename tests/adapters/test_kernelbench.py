@@ -61,6 +61,12 @@ def test_cuda_leases_a_gpu_and_needs_one(monkeypatch):
         load(device="cuda")
 
 
+def test_memory_is_raised_for_agents_and_verifier_alike():
+    task = load(memory_mb=20_000)
+    assert (task.memory_mb, task.verifier.memory_mb) == (20_000, 20_000)
+    assert load().memory_mb is load().verifier.memory_mb is None
+
+
 def test_sizes_make_another_task():
     small = pt.load_task(f"{FORMATS}/rectify.py:device=cpu,sizes=rows=2 columns=3")
     assert "rows = 2" in small.workspace["reference.py"]
