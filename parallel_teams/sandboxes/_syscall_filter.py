@@ -55,16 +55,17 @@ def _refused(abi: int) -> Iterator[Rule]:
 _FAST_OPEN = 0x20000000  # a send with this flag connects too
 
 
-def _sockets(network: bool) -> Iterator[Rule]:
+def _sockets(network: bool, gpus: bool) -> Iterator[Rule]:
     families = (socket.AF_INET, socket.AF_INET6 if network else socket.AF_UNIX)
     for family in set(range(64)) - set(families):
         yield "socket", errno.EAFNOSUPPORT, [(0, _INT, family)]
     for kind in set(range(16)) - {socket.SOCK_STREAM, socket.SOCK_SEQPACKET}:
         yield "socketpair", errno.EPERM, [(1, 15, kind)]
     if not network:
-        yield from (
-            ("socket", errno.EPERM, [(1, 15, n)]) for n in range(16) if n != socket.SOCK_STREAM
-        )
+        for kind in set(range(16)) - {socket.SOCK_STREAM}:
+            for_cuda = gpus and kind == socket.SOCK_SEQPACKET
+            unless_local = [(0, _INT, socket.AF_INET)] if for_cuda else []
+            yield "socket", errno.EPERM, [*unless_local, (1, 15, kind)]
         other_protocols = (2**n for n in range(32) if not 2**n & socket.IPPROTO_TCP)
         yield from (("socket", errno.EPROTONOSUPPORT, [(2, bit, bit)]) for bit in other_protocols)
         yield from ((name, None, []) for name in ("bind", "listen", "connect"))
@@ -79,19 +80,21 @@ _BY_PATH += " stat lstat access faccessat faccessat2"
 _EMPTY_PATH = 0x1000
 
 
-def _referred(abi: int) -> Iterator[Rule]:
+def _referred(abi: int, gpus: bool) -> Iterator[Rule]:
     names = [*_BY_PROCESS.split(), *_BY_PATH.split(), *SIGNALS * (abi < 6)]
     yield from ((name, None, []) for name in names)
     yield "setpriority", None, [(0, _INT, os.PRIO_PROCESS)]
     for name, flags in (("open", 1), ("openat", 2)):
         modes = [(os.O_TRUNC, 0), (os.O_ACCMODE | os.O_TRUNC, os.O_RDWR | os.O_TRUNC)]
+        if gpus:
+            modes.append((os.O_ACCMODE | os.O_TRUNC, os.O_WRONLY | os.O_TRUNC))
         yield from ((name, None, [(flags, *mode)]) for mode in modes)
     yield "newfstatat", None, [(3, _EMPTY_PATH, 0)]
     yield "statx", None, [(2, _EMPTY_PATH, 0)]
 
 # %% ../../nbs/03_sandboxes/08_syscall_filter.ipynb #6ca9605c
 @cache
-def compile_filter(abi: int, network: bool) -> tuple[bytes, dict[int, str]]:
+def compile_filter(abi: int, network: bool, gpus: bool = False) -> tuple[bytes, dict[int, str]]:
     """The filter as BPF, and the names of the calls that it refers, with that of `seccomp`."""
     import pyseccomp as seccomp
 
@@ -100,7 +103,7 @@ def compile_filter(abi: int, network: bool) -> tuple[bytes, dict[int, str]]:
 
     rules, names = seccomp.SyscallFilter(seccomp.ALLOW), {number("seccomp"): "seccomp"}
     rules.set_attr(seccomp.Attr.ACT_BADARCH, seccomp.KILL_PROCESS)
-    for name, error, when in (*_refused(abi), *_sockets(network), *_referred(abi)):
+    for name, error, when in (*_refused(abi), *_sockets(network, gpus), *_referred(abi, gpus)):
         action = seccomp.NOTIFY if error is None else seccomp.ERRNO(error)
         conditions = (seccomp.Arg(place, seccomp.MASKED_EQ, *rest) for place, *rest in when)
         rules.add_rule(action, number(name), *conditions)

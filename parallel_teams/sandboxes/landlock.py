@@ -19,7 +19,6 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import SetupError
-from ..plugins import PACKAGE_FOLDER
 from ._mediator import descendants
 from ._quotas import Contents, Quota, QuotaMonitor
 from parallel_teams.sandboxes._supervisor import (
@@ -33,7 +32,7 @@ from parallel_teams.sandboxes._supervisor import (
     kernel_abi,
 )
 from ._syscall_filter import compile_filter
-from .bubblewrap import NO_SANDBOX, OnThisMachine
+from .bubblewrap import NO_SANDBOX, OnThisMachine, supervisor_command
 
 # %% ../../nbs/03_sandboxes/11_landlock.ipynb #66c3bef6
 def readable(path: Path, hidden: Sequence[Path]) -> Iterator[tuple[str, int]]:
@@ -66,13 +65,6 @@ def _announce(version: int, in_place_of_bubblewrap: bool) -> None:
     print(f"The sandbox is Landlock (ABI {version}){why}. Its limits: {limits}.", file=sys.stderr)
 
 # %% ../../nbs/03_sandboxes/11_landlock.ipynb #24a0d013
-_START = """import sys
-package = sys.modules["parallel_teams"] = type(sys)("parallel_teams")
-package.__path__ = [sys.argv[1]]
-from parallel_teams.sandboxes._supervisor import main
-main(int(sys.argv[2]))"""
-
-
 class _Supervisor(subprocess.Popen[Any]):
     """`plan` has the fields of a `Plan`. `prefix` is a command that runs the rest of its line."""
 
@@ -80,7 +72,7 @@ class _Supervisor(subprocess.Popen[Any]):
         self, plan: dict[str, Any], workspace: Path, prefix: Sequence[str], **pipes: Any
     ) -> None:
         self.scratch: str = plan["scratch"]
-        python = [sys.executable, "-I", "-S", "-X", "utf8", "-c", _START, str(PACKAGE_FOLDER)]
+        python = supervisor_command("main")
         with tempfile.TemporaryFile(buffering=0) as orders:
             orders.write(marshal.dumps(plan))
             orders.seek(0)
@@ -122,10 +114,12 @@ _ABOUT_THE_MACHINE = """
     /proc/filesystems /proc/sys/vm /proc/sys/kernel/osrelease /proc/sys/kernel/pid_max
     /sys/devices/system/cpu /sys/devices/system/node /sys/kernel/mm
 """
+_ABOUT_THE_GPUS = "/sys /proc/driver/nvidia /proc/devices /proc/modules"
 
 
 class Landlock(OnThisMachine):
     name = "landlock"
+    cuda_needs = 'it needs a local socket, so use sandbox="bubblewrap" or no network.'
 
     def check(self) -> None:
         super().check()
@@ -141,6 +135,7 @@ class Landlock(OnThisMachine):
             )
             cure = f"`parallel-teams doctor` has the cures. {NO_SANDBOX}"
             raise SetupError(f"{who} start a sandbox here: {trouble}\n{cure}")
+        self.check_cuda()
 
     def announce(self) -> None:
         if abi():
@@ -171,7 +166,7 @@ class Landlock(OnThisMachine):
         rules += [(path, READ | LIST) for path in _ABOUT_THE_MACHINE.split()]
         devices = [Path("/dev", name) for name in _DEVICES]
         if self.needs.gpus:
-            rules += [("/sys", READ | LIST), ("/proc/driver/nvidia", READ | LIST)]
+            rules += [(path, READ | LIST) for path in _ABOUT_THE_GPUS.split()]
             devices += Path("/dev").glob("nvidia*")
         rules += [(str(each), READ | WRITE | TRUNCATE | IOCTL) for each in devices]
         return [*rules, ("/proc", LIST)]
@@ -187,7 +182,7 @@ class Landlock(OnThisMachine):
         if control:
             variables["CONTROL"] = str(control)
             rules.append((str(control), READ | WRITE))  # a command's output is a named pipe there
-        bpf, names = compile_filter(abi(), self.needs.network)
+        bpf, names = compile_filter(abi(), self.needs.network, bool(self.needs.gpus))
         plan: dict[str, Any] = {
             "command": [*self._limiters(), *command],
             "variables": variables,
@@ -198,6 +193,7 @@ class Landlock(OnThisMachine):
             "names": names,
             "own": own,
             "doors": [str(each.resolve()) for each in self.also_shown],
+            "gpus": bool(self.needs.gpus),
             "scratch": str(scratch),
         }
         return _Supervisor(plan, workspace, self._oom_priority, **pipes)
