@@ -81,6 +81,12 @@ class Toolchains:
         elif name == "go":
             self.show(root := Path(_ask([found, "env", "GOROOT"], project)).resolve(), "*")
             self.programs |= {each.name: each.resolve() for each in root.glob("bin/*")}
+        elif name in ("java", "mvn") and any(
+            (real.parents[1] / n).exists() for n in ("release", "boot")
+        ):
+            self.show(
+                real.parents[1], "bin", "lib", "boot", "conf/[!s]*", "conf/security", "release"
+            )
         elif name == "node":
             real = Path(_ask([found, "--print", "process.execPath"], project))
             self.show(real.parent.parent, "bin/node", "lib/node_modules", "include/node")

@@ -37,6 +37,7 @@ def save_starter(folder: RunFolder, starter: Starter | None, base: Files | None 
         return
     (draft := folder.path / "starter.draft").unlink(missing_ok=True)
     with closing(Store.create(draft)) as store, store.batch():
+        store.write_unlogged()
         store.append(*_rows(1, starter))
         if base is not None:
             index = {}

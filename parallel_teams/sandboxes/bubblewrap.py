@@ -37,13 +37,23 @@ from ._quotas import Quota, QuotaMonitor
 # %% ../../nbs/03_sandboxes/04_bubblewrap.ipynb #4113d28e
 WORKSPACE = Path("/workspace")
 _SYSTEM = ("usr", "bin", "sbin", "lib", "lib32", "lib64")
-_ETC = ("alternatives", "ld.so.*", "passwd", "group", "localtime", "fonts", "java*")
-_ETC_TLS = ("ssl/certs", "pki/ca-trust", "pki/tls/certs")
-_ETC_NETWORK = ("resolv.conf", "hosts", "nsswitch.conf", *_ETC_TLS)
+_ETC = (
+    *("alternatives", "ld.so.*", "passwd", "group", "localtime", "os-release", "mime.types"),
+    *("hosts", "nsswitch.conf", "protocols", "services"),  # tests need `localhost` to resolve
+    *(
+        "ssl/certs",
+        "pki/ca-trust",
+        "pki/tls/certs",
+        "fonts",
+        "java*",
+        "maven/m2.conf",
+        "maven/log*",
+    ),
+)
 
 
 def _system(network: bool) -> list[Path]:
-    patterns = _ETC + (_ETC_NETWORK if network else ())
+    patterns = (*_ETC, "resolv.conf") if network else _ETC
     prefix = Path(sys.base_prefix)
     paths = [
         *(Path("/", name) for name in _SYSTEM),

@@ -224,6 +224,10 @@ class Store:
         """The files that a `files` column names."""
         return dict(StoredFiles(self, index))
 
+    def write_unlogged(self) -> None:
+        """For a draft that nobody reads, and that is thrown away after a crash."""
+        self._db.executescript("PRAGMA journal_mode = OFF; PRAGMA cache_size = -8192;")
+
     def copy_to(self, path: Path) -> None:
         """Write one whole file with all that has been committed, even from a live store."""
         self.rows("VACUUM INTO ?", [str(path)])

@@ -15,6 +15,7 @@ import interface
 import polars as pl
 import pytest
 from helpers import ROOT, call
+from repos import make_repo, solver_task
 
 import parallel_teams as pt
 from parallel_teams import compat, plugins
@@ -138,3 +139,18 @@ def test_a_class_that_a_released_launch_pickles_has_its_name_and_fields(name):
     module, cls = re.fullmatch(r"([a-z_.]+)\.(.+)", name).groups()
     found = pickle.loads(f"\x80\x04cparallel_teams.{module}\n{cls}\n.".encode("latin-1"))
     assert list(inspect.signature(found).parameters) == PICKLED[name]
+
+
+def test_a_released_run_of_a_repository_opens_and_starts_a_new_one(server):
+    old, new = (
+        pt.load(shutil.copytree(SAMPLES / "repository", "old")),
+        pt.load(SAMPLES / "../format-4"),
+    )
+    assert old.best.patch == new.best.patch == (old.path / "best.patch").read_text()
+    assert old.best.read() == new.best.read()
+
+    (old.path / "launch.pickle").touch()
+    with pytest.raises(ValueError, match="start a new run with it as `start_from`"):
+        pt.resume(old, max_steps=9)
+    run = server.run(solver_task(make_repo()), max_steps=1, start_from=old.path)
+    assert run.best.patch == old.best.patch

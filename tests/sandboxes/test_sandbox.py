@@ -221,6 +221,14 @@ def test_there_is_no_network_device_but_a_loopback(shell, kind):
     assert shell(kind)("tail -n +3 /proc/net/dev | cut -d: -f1").output.split() == ["lo"]
 
 
+@on_this_machine
+def test_localhost_resolves_with_no_network(shell, kind):
+    assert (
+        shell(kind)("python -c 'import socket; socket.gethostbyname(\"localhost\")'").returncode
+        == 0
+    )
+
+
 @confined
 def test_a_tasks_variables_arrive_as_text(shell, kind):
     assert shell(kind, variables={"A": "$(id) 'b'"})('echo "$A"').output == "$(id) 'b'\n"
