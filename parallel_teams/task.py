@@ -419,8 +419,8 @@ class Task(TaskFiles):
                 "pt.Task.from_repo takes only the files that git tracks."
             )
 
-    def cure(self) -> str:
-        """What to try if the starter must score and does not."""
+    def on_refusal(self) -> str:
+        """Called if the starter must score and does not. Returns what the user can try."""
         return ""
 
     def time_limit(self, starter_seconds: float) -> float:

@@ -176,7 +176,7 @@ async def open_cluster(
     folder: RunFolder, task: Task, settings: Settings, resources: Resources
 ) -> AsyncIterator[Backend]:
     assert settings.ray_address
-    check_room(folder, task)
+    check_room(folder, task, settings)
     pool, sizes = HostPool(folder, task, settings, resources), [t.size for t in settings.teams]
     async with connected(settings.ray_address), aclosing(pool):
         requests.check_fit([node.total for node in await live_nodes()], task, settings)

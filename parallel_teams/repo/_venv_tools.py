@@ -84,7 +84,7 @@ def install_for_backend(backend: str, *folders: str) -> None:
     sys.path[:0] = [str(Path(folder).resolve()) for folder in folders]
     module, _, name = backend.partition(":")
     hooks = getattr(import_module(module), name) if name else import_module(module)
-    wanted = getattr(hooks, "get_requires_for_build_editable", list)()
+    wanted: list[str] = getattr(hooks, "get_requires_for_build_editable", list)()
     if wanted:  # no `:=` here, for Python 3.7
         subprocess.run(["uv", "pip", "install", *wanted], check=True)
 

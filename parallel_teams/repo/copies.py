@@ -146,10 +146,13 @@ class WorkingCopy:
         if len(self._saved) == SAVED_STATES:
             del self._saved[oldest := next(iter(self._saved))]
             remove_tree(self._shelf(oldest))
-        for path in (paths := self.changed()):
-            (self._shelf(key) / path).parent.mkdir(parents=True, exist_ok=True)
-        replace_paths(self._shelf(key), self.folder, paths)
-        self._saved[key] = paths
+        try:
+            for path in (paths := self.changed()):
+                (self._shelf(key) / path).parent.mkdir(parents=True, exist_ok=True)
+            replace_paths(self._shelf(key), self.folder, paths)
+            self._saved[key] = paths
+        except OSError:  # a pipe or a locked file; the next timing builds and tests again
+            remove_tree(self._shelf(key))
 
     def load(self, key: str) -> bool:
         """Whether there was such a state."""

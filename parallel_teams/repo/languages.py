@@ -63,8 +63,12 @@ def add_node(project: Project, recipe: Recipe) -> None:
         command = f'npm install --global --prefix "$SHARED/node" {shlex.quote(source)}'
         recipe.base.append(Step(f"Fetching {name}", command))
     recipe.install.append(Step("Installing the Node packages", install))
-    if "build" in package.get("scripts", {}) and not runs(project.typed, "run build"):
-        recipe.build.append(Step("Building", f"{name} run build", optional=True))
+    if project.has("binding.gyp"):
+        recipe.build.append(Step("Compiling", "npm run env -- node-gyp build"))
+    scripts = package.get("scripts", {})
+    building = (n for n in ("build", "prepare") if "husky" not in scripts.get(n, "husky"))
+    if (script := next(building, "")) and not runs(project.typed, f"run {script}"):
+        recipe.build.append(Step("Building", f"{name} run {script}", optional=True))
 
 # %% ../../nbs/09_repo/15_languages.ipynb #0259e2b4
 _CARGO_FLAGS = re.compile(
@@ -130,6 +134,13 @@ _JOBS = '-j"$(nproc)"'
 _OPTIMISED = "-DCMAKE_BUILD_TYPE=Release -DCMAKE_C_FLAGS_RELEASE=-O3 -DCMAKE_CXX_FLAGS_RELEASE=-O3"
 
 
+_OFFLINE = "-DFETCHCONTENT_UPDATES_DISCONNECTED=ON"
+# CMake sees new sources only when it configures, which it does if this file is newer than its own.
+_LOOK_AGAIN = (
+    "{ ! grep -rqi --include=CMakeLists.txt 'glob\\|aux_source' . || touch CMakeLists.txt; }"
+)
+
+
 def _own_cmake(command: str) -> tuple[str, str] | None:
     """The start of a command that configures CMake, and how it then builds."""
     parts = [part.strip() for part in command.split("&&")]
@@ -147,16 +158,18 @@ def _add_cmake(project: Project, recipe: Recipe) -> None:
     recipe.programs.append("cmake")
     if own := next(filter(None, map(_own_cmake, project.commands)), None):
         if not re.search(r"mkdir (?!-p)|rm -", own[0]):  # it expects to start from nothing
-            recipe.install.append(Step("Configuring", own[0], optional=True))
-            recipe.build.append(Step("Compiling", own[1] or "true", optional=True))
+            recipe.install.append(Step("Configuring", f"{own[0]} {_OFFLINE}", optional=True))
+            recipe.build.append(
+                Step("Compiling", f"{_LOOK_AGAIN} && {own[1] or 'true'}", optional=True)
+            )
         return
     named = re.search(r"(?:--test-dir[ =]|--build |-C |\bcd )([\w./-]+)", project.typed)
     within = [name.partition("/")[0] for name in _programs_to_build(project) if "/" in name]
     usual = "." if runs(project.typed, "ctest") else "build"
     folder = shlex.quote(named[1] if named else next(iter(within), usual))
-    configure = f"cmake -S . -B {folder} -DBUILD_TESTING=ON {_OPTIMISED}"
+    configure = f"cmake -S . -B {folder} -DBUILD_TESTING=ON {_OPTIMISED} {_OFFLINE}"
     recipe.install.append(Step("Configuring", configure))
-    recipe.build.append(Step("Compiling", f"cmake --build {folder} {_JOBS}"))
+    recipe.build.append(Step("Compiling", f"{_LOOK_AGAIN} && cmake --build {folder} {_JOBS}"))
 
 
 def add_c(project: Project, recipe: Recipe) -> None:

@@ -44,6 +44,7 @@ class Recipe:
     rebuild: str = ""
     for_rebuild: list[Step] = field(default_factory=list)
     compiled: bool = False
+    sources: list[str] = field(default_factory=list)  # in C and the like, that agents may change
     programs: list[str] = field(default_factory=list)
     path: list[str] = field(default_factory=list)
     variables: dict[str, str] = field(default_factory=dict)

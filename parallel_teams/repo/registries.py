@@ -16,7 +16,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..task_files import read_text, read_toml
+from ..task_files import read_text, read_toml, read_yaml
 
 # %% ../../nbs/09_repo/10_registries.ipynb #76777651
 _PASSED_ON = re.compile(
@@ -27,7 +27,11 @@ _PASSED_ON = re.compile(
     | npm_config_(registry|cafile|nodedir|offline) | GO(NO)?(PROXY|SUMDB)
     | GOPRIVATE | HF_ENDPOINT"""
 )
-_SECRET = re.compile(r"(?i)_auth|token|password|keyfile|\bkey\b")
+_OF_NPM = r"(@\S+:)?(registry|(https-|no)?proxy|cafile|strict-ssl|nodedir|legacy-peer-deps) *="
+_OF_CONDA = (
+    r"(default_|custom_|mirrored_)?channels|channel_(alias|priority)|proxy_servers|ssl_verify"
+)
+_OF_CARGO = r"replace-with|(local-)?registry|directory|index|git|branch|tag|rev"
 _OF_PIP = "index-url", "extra-index-url", "find-links", "no-index", "trusted-host", "cert", "proxy"
 
 # %% ../../nbs/09_repo/10_registries.ipynb #34de039c
@@ -58,9 +62,14 @@ def uv_settings(pip: dict[str, str]) -> str:
     return "".join(f"{key} = {json.dumps(value)}\n" for key, value in sorted(values.items()))
 
 # %% ../../nbs/09_repo/10_registries.ipynb #baa36794
-def _without_secrets(file: Path) -> str:
+def _npm_mirrors(file: Path) -> str:
     lines = read_text(file).splitlines() if file.is_file() else []
-    return "".join(f"{line}\n" for line in lines if not _SECRET.search(line))
+    return "".join(f"{line}\n" for line in lines if re.match(_OF_NPM, line))
+
+
+def _conda_mirrors(file: Path) -> str:
+    settings = (read_yaml(file) if file.is_file() else None) or {}
+    return json.dumps({k: v for k, v in settings.items() if re.fullmatch(_OF_CONDA, k)})
 
 
 def _cargo_mirrors(file: Path) -> Iterator[str]:
@@ -69,7 +78,7 @@ def _cargo_mirrors(file: Path) -> Iterator[str]:
         for name, table in settings.get(kind, {}).items():
             yield f"[{kind}.{json.dumps(name)}]\n"
             yield from (
-                f"{k} = {json.dumps(v)}\n" for k, v in table.items() if not _SECRET.search(k)
+                f"{k} = {json.dumps(v)}\n" for k, v in table.items() if re.fullmatch(_OF_CARGO, k)
             )
 
 
@@ -88,8 +97,8 @@ def registries(folder: Path, python: bool) -> Registries:
     cargo = Path(os.environ.get("CARGO_HOME", home / ".cargo"), "config.toml")
     files = {
         "uv/uv.toml": read_text(own_uv) if own_uv.is_file() else uv_settings(pip),
-        "npmrc": _without_secrets(home / ".npmrc"),
-        "condarc": _without_secrets(home / ".condarc"),
+        "npmrc": _npm_mirrors(home / ".npmrc"),
+        "condarc": _conda_mirrors(home / ".condarc"),
         "cargo.toml": "".join(_cargo_mirrors(cargo)),
     }
     for name, text in files.items():
@@ -98,6 +107,7 @@ def registries(folder: Path, python: bool) -> Registries:
     variables = {f"PIP_{key.upper().replace('-', '_')}": value for key, value in pip.items()}
     variables |= {new: pip[old] for old, new in _FROM_PIP.items() if old in pip}
     variables |= {name: value for name, value in os.environ.items() if _PASSED_ON.fullmatch(name)}
+    files["uv/uv.toml"] = " ".join(re.findall(r"(?:url|find-links) *=.*", files["uv/uv.toml"]))
     shown = list(_paths_in(" ".join([*variables.values(), *files.values()])))
     variables |= {"XDG_CONFIG_HOME": str(folder), "NPM_CONFIG_USERCONFIG": f"{folder}/npmrc"}
     return Registries(variables | {"CONDARC": f"{folder}/condarc"}, shown)

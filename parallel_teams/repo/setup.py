@@ -6,7 +6,10 @@
 __all__ = ['STEP_SECONDS', 'PROGRESS_SECONDS', 'CURE', 'LARGE_BYTES', 'run_step', 'Choices', 'with_choices', 'set_up']
 
 # %% ../../nbs/09_repo/17_setup.ipynb #ac01d4c4
+import filecmp
+import itertools
 import json
+import os
 import re
 import shlex
 import shutil
@@ -17,26 +20,27 @@ import tempfile
 import threading
 import time
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import cast
 
-from ..cache import cache_folder, cached
-from ..errors import SetupError, printable
+from ..cache import cache_folder, cached, file_digests, place_for
+from ..errors import SetupError, listed, printable
 from ..files import File, freeze, list_tree, remove_tree, write_files
 from ..git import NO_SETTINGS, git
 from ._reports import plain
-from .built import HEADERS, HOME, Built
+from .built import HOME, SPOILT, Built
 from .checkout import Checkout
-from .copies import copy_into, files_naming, outermost, stamps
+from .copies import copy_into, files_naming, outermost, replace_paths, stamps
 from .languages import C_SOURCES
 from .recipe import Project, Recipe, Step
 from .registries import registries
 from .toolchains import uv_program
 from ..sandboxes._base import Sandbox
 from ..sandboxes.container import Container
+from ..task_files import walk
 
 # %% ../../nbs/09_repo/17_setup.ipynb #d71303a2
 STEP_SECONDS, PROGRESS_SECONDS = 2 * 3600, 5
@@ -93,12 +97,13 @@ CURE = (
 
 
 class _Runner:
-    """Runs a recipe in `folder`. `sandboxes` are one with a network and one without."""
+    """Runs a recipe in `start`, in a sandbox with a network or in one without."""
 
     def __init__(
-        self, recipe: Recipe, folder: Path, start: Path, online: Sandbox, offline: Sandbox
+        self, recipe: Recipe, checkout: Checkout, start: Path, online: Sandbox, offline: Sandbox
     ) -> None:
-        self.recipe, self.shared, self.start = recipe, folder / "shared", start
+        self.recipe, self.checkout, self.start = recipe, checkout, start
+        self.shared, self.warnings = start.with_name("shared"), list[str]()
         self.online, self.offline, self.notes = online, offline, list(recipe.notes)
         usual_path = run_step(offline, start, 'echo "$PATH"', {})[1].rpartition("\n")[2]
         own = {"PATH": ":".join([*recipe.path, "$SHARED/bin", usual_path])}
@@ -164,11 +169,52 @@ class _Runner:
             raise SetupError(f"The project's extension does not compile:\n{said}\n\n{CURE}")
         return rebuild if made or (before and self.recipe.compiled) else "", made
 
-    def build(self) -> tuple[list[str], list[str]]:
+# %% ../../nbs/09_repo/17_setup.ipynb #4f8f794c
+def _from_sources(start: Path, paths: Iterable[str], sources: Collection[str]) -> Iterator[str]:
+    names = b"|".join(re.escape(os.fsencode(path.rpartition("/")[2])) for path in sources)
+    for path in paths if sources else ():
+        if not (file := start / path).is_symlink() and file.is_file():
+            with file.open("rb") as stream:
+                compiled = stream.read(4) in (b"\x7fELF", b"!<ar")
+                if compiled and re.search(rb"[\0/](%s)\0" % names, stream.read()):
+                    yield path
+
+
+class _Builder(_Runner):
+    def _made_files(self) -> dict[str, str]:
+        """With their stamps. Cargo's and Go's own folders are left out."""
+        found = stamps(self.start, lambda path: bool(_NOT_OURS.fullmatch(path)))
+        tracked = self.checkout.tracked
+        return {p: stamp for p, stamp in found.items() if not {p, f"{p}/"} & tracked}
+
+    def _since(self, before: dict[str, str]) -> list[str]:
+        return outermost([path for path, _ in self._made_files().items() - before.items()])
+
+    def build(self, sources: Collection[str]) -> tuple[list[str], list[str]]:
         """The commands that worked, and what they made."""
-        before = list_tree(self.start).keys()
-        worked = [s.command for s in self.recipe.build if self.run(s, self.offline) is not None]
-        return worked, outermost(list_tree(self.start).keys() - before)
+        stale = list(_from_sources(self.start, self._made_files(), sources))
+        replace_paths(self.start, Path(os.devnull), stale)
+        worked, made = [], []
+        for step in self.recipe.build:
+            before = self._made_files()
+            if self.run(step, self.offline) is None:
+                replace_paths(self.start, Path(os.devnull), self._since(before))
+            else:
+                worked.append(step.command)
+                made += self._since(before)
+        if lost := [p for p in stale if not (p.endswith(".o") or (self.start / p).exists())]:
+            self.warnings.append(
+                f"The set-up compiled {listed(lost)} from editable sources, and no build step "
+                "makes that again, so it was deleted. If it is needed, give its command as `build`."
+            )
+        return worked, [path for path in made if not _CONFIGURED.search(path)]
+
+
+_NOT_OURS = re.compile(r"(.*/)?(\.git|\.venv|node_modules|target|__pycache__)")
+# What CMake writes when it configures, which its build needs in order to start at all.
+_CONFIGURED = re.compile(
+    r"(^|/)(Makefile2?|CMakeCache\.txt|[^/]*\.(cmake|ninja))$|(^|/)CMakeFiles/.*(?<!\.o)(?<!\.dir)$"
+)
 
 # %% ../../nbs/09_repo/17_setup.ipynb #fda2383d
 LARGE_BYTES = 64 * 2**20
@@ -192,9 +238,18 @@ def _share_large_files(start: Path, shared: Path, checkout: Checkout) -> None:
             (start / path).symlink_to(target)
 
 
+def _altered(start: Path, checkout: Checkout, before: Mapping[str, str]) -> Iterator[str]:
+    now = stamps(start, lambda path: path == ".git" or path not in before)
+    for path in checkout.files.intersection(now):
+        if now[path] != before[path]:
+            file = start / path
+            if file.is_symlink() or not filecmp.cmp(file, checkout.folder / path, shallow=False):
+                yield path
+
+
 def _included(checkout: Path) -> set[str]:
     """The names of the files that the project's C and C++ sources include."""
-    if not any(name.endswith(C_SOURCES + HEADERS) for name in Checkout(checkout).files):
+    if not any(name.endswith(C_SOURCES) for name in Checkout(checkout).files):
         return set()
     try:
         lines = git(checkout, "grep", "-hIoE", r'# *include *["<][^">]+', env=NO_SETTINGS)
@@ -246,56 +301,74 @@ def _find_tools(project: Project, recipe: Recipe, sandbox: Sandbox) -> None:
         check = f"type {name} > /dev/null 2>&1 || ! echo {shlex.quote(missing)}"
         recipe.base.insert(0, Step(f"Looking for {name}", check))
 
+# %% ../../nbs/09_repo/17_setup.ipynb #d79653ba
+def _make(
+    folder: Path, project: Project, recipe: Recipe, online: Sandbox, offline: Sandbox
+) -> Built:
+    checkout, tools = Checkout(project.checkout), recipe.tools
+    moves = offline.inside(folder) == str(folder)
+    start, shared = folder / "start".ljust(200 * moves, "_"), folder / "shared"
+    shown = project.checkout / ".git/objects", *dict.fromkeys(tools.shown)
+    _lay_out(project.checkout, start, offline)
+    pristine = stamps(start, lambda path: path == ".git")
+    (shared / "bin").mkdir(parents=True)
+    for name, program in tools.programs.items():
+        (shared / "bin" / name).symlink_to(program)
+    online = online.showing(shown, [] if recipe.for_setup else tools.hidden)
+    offline = offline.showing([*shown, shared], tools.hidden)
+
+    runner = _Builder(recipe, checkout, start, online, offline)
+    runner.install([*recipe.base, *recipe.install, *recipe.finish])
+    _share_large_files(start, shared, checkout)
+    started = time.monotonic()
+    rebuild, extensions = runner.extensions()
+    build, compiled = runner.build([] if rebuild else recipe.sources)
+    seconds = time.monotonic() - started
+    products, size = _products(start, checkout, list(offline.mounts))
+    if set(products) - {".venv", *offline.mounts}:
+        time.sleep(1)  # some tools keep whole seconds, and must see any change as newer
+    return Built(
+        start=start,
+        variables=tuple(runner.variables.items()),
+        shown=(*shown[1:], shared),
+        hidden=tuple(tools.hidden),
+        objects=shown[0],
+        build=tuple(build),
+        rebuild=rebuild,
+        products=frozenset(products),
+        compiled=tuple(compiled),
+        altered=frozenset(_altered(start, checkout, pristine)),
+        extensions=tuple(extensions),
+        included=frozenset(_included(project.checkout) if compiled else ()),
+        moving=tuple(files_naming(start) if moves else ()),
+        size=size,
+        build_seconds=seconds,
+        notes=(*runner.notes, *runner.warnings),
+        warnings=tuple(runner.warnings),
+        whole=len(runner.notes) == len(recipe.notes),
+    )
+
 
 def set_up(project: Project, recipe: Recipe, online: Sandbox, offline: Sandbox) -> Built:
     """The built starter, from the cache if it is there."""
-    _find_tools(project, recipe, offline)
-    checkout, tools = Checkout(project.checkout), recipe.tools
-    shown = (project.checkout / ".git/objects", *dict.fromkeys(tools.shown))
 
     def make(folder: Path) -> None:
-        moves = offline.inside(folder) == str(folder)
-        start, shared = folder / "start".ljust(200 * moves, "_"), folder / "shared"
-        _lay_out(project.checkout, start, offline)
-        (shared / "bin").mkdir(parents=True)
-        for name, program in tools.programs.items():
-            (shared / "bin" / name).symlink_to(program)
-        with_network = online.showing(shown, tools.hidden * (not recipe.for_setup))
-        runner = _Runner(
-            recipe, folder, start, with_network, offline.showing([*shown, shared], tools.hidden)
-        )
-        runner.install([*recipe.base, *recipe.install, *recipe.finish])
-        _share_large_files(start, shared, checkout)
-        started = time.monotonic()
-        (rebuild, extensions), (build, compiled) = runner.extensions(), runner.build()
-        seconds = time.monotonic() - started
-        products, size = _products(start, checkout, list(offline.mounts))
-        if set(products) - {".venv", *offline.mounts}:
-            time.sleep(1)  # some tools keep whole seconds, and must see any change as newer
-        built = Built(
-            start=start,
-            variables=tuple(runner.variables.items()),
-            shown=(*shown[1:], shared),
-            hidden=tuple(tools.hidden),
-            objects=shown[0],
-            build=tuple(build),
-            rebuild=rebuild,
-            products=frozenset(products),
-            compiled=tuple(compiled),
-            extensions=tuple(extensions),
-            included=frozenset(_included(project.checkout) if compiled else ()),
-            moving=tuple(files_naming(start) if moves else ()),
-            size=size,
-            build_seconds=seconds,
-            notes=tuple(runner.notes),
-        )
+        built = _make(folder, project, recipe, online, offline)
         (folder / "built.json").write_text(json.dumps(built.model_dump(), default=_plain))
 
-    image = cast(Container, offline).image if offline.remote else ""
-    where = offline.name, image, offline.task.workdir, offline.task.variables, list(offline.mounts)
-    key = project.checkout.parent.name, recipe, tools.versions, where
+    _find_tools(project, recipe, offline)
+    task, image = offline.task, cast(Container, offline).image if offline.remote else ""
+    data = {
+        name: list(file_digests(folder, walk(folder)).values())
+        for name, folder in offline.mounts.items()
+    }
+    where = offline.name, image, task.workdir, task.variables, data
+    what = project.checkout.parent.name, recipe, recipe.tools.versions, where
+    keys = ((what, attempt) for attempt in itertools.count())
+    key = next(key for key in keys if not (place_for("setups", key) / SPOILT).exists())
     saved = json.loads((cached("setups", key, make, "built.json") / "built.json").read_bytes())
-    return Built(**saved | {"objects": shown[0]})  # on a cluster, the checkout moves
+    # On a cluster, the checkout is in another place each time.
+    return Built(**saved | {"objects": project.checkout / ".git/objects"})
 
 
 def _plain(value: Path | frozenset[str]) -> str | list[str]:

@@ -90,7 +90,8 @@ class _RepoFields(Task):
 
     def skips(self, path: str) -> bool:
         checkout, name = self._checkout, path.rstrip("/")
-        kept = name in self.fixed or name in checkout.special or is_grading(name)
+        altered = self.verify.built.altered if self.verify.built else ()
+        kept = name in self.fixed or name in altered or name in checkout.special or is_grading(name)
         wanted = path.endswith("/") or any(covers(each, name) for each in self.editable)
         return kept or not wanted or self.excludes(name) or checkout.ignores(path)
 
@@ -219,6 +220,7 @@ class _RepoSetup(_RepoFiles):
             borrowed = "python3"
         requirements = self.own_requirements if self.choices.auto_setup else ()
         recipe = work_out(project, Given(requirements, borrowed, offline.remote))
+        recipe.sources = [path for path in self.base() if path.endswith(C_SOURCES)]
         return set_up(project, with_choices(recipe, self.choices), online, offline)
 
     def _baseline(self, sandbox: Sandbox) -> Baseline:
@@ -229,16 +231,23 @@ class _RepoSetup(_RepoFiles):
             write_files(files, Overlay({}).packed())
             with closing(Submission(files, False, lambda: sandbox, timeout=self.timeout)) as empty:
                 baseline = find_baseline(self.verify, empty, own, self.timeout)
+        if baseline.deciding.problem:
+            self._built.distrust()
         for line in _announce(baseline, own.counting):
             print(line, file=sys.stderr)
         return baseline
 
-    def _unbuilt(self) -> list[str]:
-        """The sources that agents may change in vain, in a project that is run as Python."""
+    def _warnings(self, altered: Collection[str]) -> Iterator[str]:
         built, test = self._built, self.verify.commands.test or ""
-        if built.build or built.rebuild or ".venv" not in built.products or "&&" in test:
-            return []
-        return [path for path in self.base() if path.endswith((*C_SOURCES, ".pyx", ".rs"))]
+        yield from built.warnings
+        if frozen := set(altered) - {*self.submit}:
+            yield f"The set-up changes {listed(frozen)}, so agents cannot."
+        only_python = ".venv" in built.products and not (
+            built.build or built.rebuild or "&&" in test
+        )
+        native = (*C_SOURCES, ".pyx", ".rs")
+        if only_python and (unbuilt := [path for path in self.base() if path.endswith(native)]):
+            yield f"Nothing compiles {listed(unbuilt)}. If something should, give `build`."
 
     def _with(self, **parts: object) -> Self:
         return self.model_copy(update={"verify": replace(self.verify, **parts)})  # type: ignore[arg-type]
@@ -248,11 +257,8 @@ class _RepoSetup(_RepoFiles):
             return self
         (trial := make_sandbox(sandbox, self, self.verifier, hidden)).check()
         task = self._with(built=(built := self._set_up(sandbox, hidden)), timed=self.timed)
-        if unbuilt := task._unbuilt():
-            print(
-                f"Warning: nothing compiles {listed(unbuilt)}. If it should, give `build`.",
-                file=sys.stderr,
-            )
+        for text in task._warnings(self.taken(built.altered)):
+            print(f"Warning: {text}", file=sys.stderr)
         if "disk_mb" in trial.honours:  # an agent's quota is for what it adds
             more = {"disk_mb": Quota().disk_mb + (built.size >> 20)}
             verifier = self.verifier.model_copy(update={} if self.verifier.disk_mb else more)
@@ -325,6 +331,7 @@ class RepoTask(_RepoSetup):
             "repo.benchmark": {"benchmark": commands.benchmark or ""},
         }
         said = {name: values for name, values in texts.items() if all(values.values())}
+        said |= {"repo.installed": {}} if built and built.products else {}
         return said | ({"repo.hidden": {}} if self.verify.hidden.live else {})
 
     def packages(self) -> list[str] | None:
@@ -338,7 +345,8 @@ class RepoTask(_RepoSetup):
     def cautions(self) -> Iterator[str]:
         yield from ()  # agents get only what is committed
 
-    def cure(self) -> str:
+    def on_refusal(self) -> str:
+        self._built.distrust()
         usual = (
             "The commands run in a sandbox, with the commit's files and no network. Install what "
             'is missing with `setup`, as in setup="pip install numpy", and compile with `build`. '

@@ -23,7 +23,6 @@ from .baseline import Expected, OwnCode, problem_with, with_outcome
 from .built import Built, touches_extensions, working_copy
 from .runners import SuiteRun, run_tests
 from .scores import NoScore, run_benchmark, run_score
-from ..task import CACHES
 from ..verdicts import Verdict, Verifier
 from ..verifier.submission import Submission
 
@@ -64,15 +63,11 @@ class Hidden:
 
 @dataclass(frozen=True)
 class Baseline:
-    """The starter's tests without the hidden files, and with them if that can differ.
-
-    `make_files` says that they leave more than caches behind, which the score may need.
-    """
+    """The starter's tests without the hidden files, and with them if there are any."""
 
     visible: Expected
     whole: Expected | None
     seconds: float
-    make_files: bool
 
     @property
     def deciding(self) -> Expected:
@@ -143,6 +138,13 @@ class Verification:
             for command in self.built.build:
                 self._compile(command)
 
+    def repeat_tests(self, baseline: Baseline) -> None:
+        """Only for what they leave behind, such as bytecode or a program that the score runs."""
+        self.run_tests()
+        if baseline.whole:
+            self.reveal()
+            self.run_tests()
+
     def run_tests(self) -> SuiteRun:
         assert self.commands.test
         return run_tests(self.submission, self.commands.test)
@@ -212,7 +214,6 @@ class RepoVerifier(Verifier):
         job = Verification(submission, self.commands, self.hidden, self.built)
         try:
             count = self._build_and_test(job)
-            job.reveal()
             if self.commands.holdout and submission.holdout:
                 return job.hold_out(self.commands.holdout)
             return job.score(self.commands.scoring) if self.commands.scoring else count
@@ -227,7 +228,7 @@ class RepoVerifier(Verifier):
             job.may_show = not baseline.whole
             raise NoScore(problem, baseline.deciding.first.output)
         if job.submission.again and job.copy.load(key):
-            job.may_show = job.may_show and not (baseline and baseline.whole)
+            job.may_show = not self.hidden.live
             return Verdict()
         if not job.is_starter:
             job.build()
@@ -235,10 +236,11 @@ class RepoVerifier(Verifier):
         if baseline and (job.is_starter or job.submission.again):
             expected = baseline.deciding
             count = counted(expected.first, expected.flaky, baseline.visible.first.output)
-            if baseline.make_files and (self.commands.scoring or job.submission.holdout):
-                job.run_tests()
+            if self.commands.scoring or job.submission.holdout:
+                job.repeat_tests(baseline)
         elif baseline:
             count = job.test(baseline)
+        job.reveal()
         if self.timed:
             job.copy.save(key)
         return count
@@ -246,17 +248,12 @@ class RepoVerifier(Verifier):
 # %% ../../nbs/09_repo/19_verifier.ipynb #24f278e7
 def _starter_runs(
     verifier: RepoVerifier, submission: Submission, limit: float
-) -> Iterator[tuple[SuiteRun, SuiteRun | None, bool]]:
+) -> Iterator[tuple[SuiteRun, SuiteRun | None]]:
     assert verifier.built
-    hidden, again = verifier.hidden, False
     for _ in range(2):
-        job = Verification(submission, verifier.commands, hidden, verifier.built)
+        job = Verification(submission, verifier.commands, verifier.hidden, verifier.built)
         started, visible, whole = time.monotonic(), job.run_tests(), None
-        left = [
-            p for p in job.copy.changed() if not {".git", ".coverage", *CACHES} & {*p.split("/")}
-        ]
-        again = again or bool(hidden.live and (hidden.has_tests or visible.returncode))
-        if again:
+        if verifier.hidden.live:
             job.reveal()
             whole = job.run_tests()
         if time.monotonic() - started > limit:
@@ -265,7 +262,7 @@ def _starter_runs(
                 f"`timeout`. It ended with:\n{visible.output[-TAIL:]}"
             )
         submission.close()
-        yield visible, whole, bool(left)
+        yield visible, whole
 
 
 def find_baseline(
@@ -274,7 +271,7 @@ def find_baseline(
     """`submission` is the empty change, and `limit` the seconds that it gets."""
     test, started = str(verifier.commands.test), time.monotonic()
     try:
-        (visible, whole, left), (visible_2, whole_2, _) = _starter_runs(verifier, submission, limit)
+        (visible, whole), (visible_2, whole_2) = _starter_runs(verifier, submission, limit)
     except NoScore as failure:
         raise SetupError("With the hidden files: {}\n{}".format(*failure.args)[:TAIL]) from None
     better = min(visible, visible_2, key=lambda run: run.returncode != 0)
@@ -285,4 +282,4 @@ def find_baseline(
         if hidden.has_tests and same_tests and not hidden.replaces:
             problem = f"`{test}` runs none of the hidden tests."
         with_hidden = Expected(whole, whole_2, problem)
-    return Baseline(without, with_hidden, (time.monotonic() - started) / 2, left)
+    return Baseline(without, with_hidden, (time.monotonic() - started) / 2)

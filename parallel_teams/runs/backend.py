@@ -51,10 +51,9 @@ def check_machine(task: Task, settings: Settings, gpus: Sequence[Gpu] = ()) -> N
     for_agents.announce()
 
 
-def check_room(folder: RunFolder, task: Task) -> None:
+def check_room(folder: RunFolder, task: Task, settings: Settings) -> None:
     """Refuse a run whose disk cannot hold the workspaces that are still to be made."""
-    seats = sum(spec.size for spec in folder.manifest().teams)
-    new = max(0, seats - len(list(folder.path.glob("teams/*/agents/*"))))
+    new = max(0, settings.agents - len(list(folder.path.glob("teams/*/agents/*"))))
     if (needed := task.room_needed(folder.path, new)) > (
         free := shutil.disk_usage(folder.path).free
     ):
@@ -135,9 +134,9 @@ async def local_backend(
         with closing(folder.open_store(team)) as store:
             await play_team(team, spec, settings, store, folder.team(team), context)
 
-    check_room(folder, task)
+    check_room(folder, task, settings)
     task = task.prepared(settings.sandbox, [folder.path])
-    check_room(folder, task)  # what was built is in every workspace too
+    check_room(folder, task, settings)  # what was built is in every workspace too
     async with open_context(task, settings, resources, [folder.path]) as context:
         save_starter(folder, context.starter, task.base())
         yield Backend(play, context.verifier.draw)

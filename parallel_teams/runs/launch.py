@@ -215,6 +215,11 @@ def restart(run: Run | str | Path, *, ignore: Iterable[str] = (), **changes: Any
             if not (folder.path / "launch.pickle").exists():
                 why = "A packed copy has none, so resume the folder that it was packed from."
                 raise SetupError(f"A resume needs launch.pickle, which {run.path} lacks. {why}")
+            if (manifest := folder.manifest()).origin and manifest.format < 4:
+                raise SetupError(
+                    f"{run.path} is of an earlier release, which set up and tested repositories in "
+                    "another way. To go on from its winner, give it to a new run as `start_from`."
+                )
             ignored = [ignore] if isinstance(ignore, str) else list(ignore)
             start_runner(folder, lock, json.dumps(changes), json.dumps(ignored))
     return run

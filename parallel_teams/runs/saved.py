@@ -187,11 +187,6 @@ def load_launch(folder: RunFolder) -> tuple[Task, Settings, dict[str, str]]:
 
     This process takes on the launcher's working folder and import path.
     """
-    if (manifest := folder.manifest()).origin and manifest.format < 4:
-        raise SetupError(
-            f"{folder.path} was scored by an earlier release, which set up and tested repositories "
-            "in another way. To go on from its winner, start a new run with it as `start_from`."
-        )
     try:
         (cwd, path), before, values, *code = pickle.loads(
             (folder.path / "launch.pickle").read_bytes()

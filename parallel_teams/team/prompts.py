@@ -48,6 +48,7 @@ TEXTS = {
     "repo.metric": "It is the last value of {metric}.",
     "repo.build": "Your change is built with `{build}`. What you build yourself is not submitted.",
     "repo.excused": "These tests fail without your change, and need not pass: {tests}.",
+    "repo.installed": "The project is installed in ignored files, so never run `git clean -x`.",
     "repo.hidden": "The scoring also uses tests or data that you do not have.",
     "share": "The run has a cap on spending, of which your share is ${dollars}.",
     "cuts": "At {shares} of your limits, teams are ranked by their best submission and the worse "

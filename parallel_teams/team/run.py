@@ -61,6 +61,7 @@ class RunContext:
     checkpoint: Callable[[], Awaitable[None]] | None = None
     starter: Starter | None = None
     warm: Overlay | None = None
+    starting: asyncio.Lock = field(default_factory=asyncio.Lock)
 
 # %% ../../nbs/05_forum/07_team.ipynb #d04c329d
 RESUMED = "the run was resumed: background jobs ended, and /tmp is new"
@@ -118,9 +119,13 @@ class Workspaces:
                 loop.call_soon_threadsafe(self.ready[n].set)
 
     async def head_start(self) -> None:
-        """Wait for all if that is quick, and in any case for the first."""
-        await asyncio.wait([self.made], timeout=ALL_AT_ONCE_SECONDS)
-        await race(self.ready[0].wait(), asyncio.shield(self.made))
+        """Wait for all if that is quick, and in any case for the first. Teams go on in turn."""
+        deadline = time.monotonic() + ALL_AT_ONCE_SECONDS
+        async with self._context.starting:
+            await asyncio.wait([self.made], timeout=max(0, deadline - time.monotonic()))
+            if self.made.done():
+                return self.made.result()
+            await race(self.ready[0].wait(), asyncio.shield(self.made))
 
     async def failure(self) -> None:
         """Raise what keeps a workspace from being made, or else never return."""

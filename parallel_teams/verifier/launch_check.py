@@ -23,7 +23,7 @@ from .pool import VerifierPool
 def _refusal(task: Task, verdict: Verdict, where: str) -> SetupError:
     why, output = verdict.feedback.partition("\n")[0], verdict.metrics.get("output")
     said = verdict.feedback if output is None else f"{why}\n{output}".strip()
-    return SetupError(f"The starter gets no score{where}. {said}\n\n{task.cure()}")
+    return SetupError(f"The starter gets no score{where}. {said}\n\n{task.on_refusal()}")
 
 
 async def _score_starter(verifier: VerifierPool, files: Files) -> Starter:

@@ -133,10 +133,10 @@ def test_links_lead_somewhere(page):
 # project's. So a misspelt name fails, whichever part of it is wrong.
 FILE_SUFFIXES = {"cpp", "csv", "db", "h", "ini", "ipynb", "json", "jsonl", "lean", "lock", "log"}
 FILE_SUFFIXES |= {"md", "cfg", "patch", "pickle", "py", "sh", "toml", "txt", "yaml", "html", "tex"}
+FILE_SUFFIXES |= {"mod", "xml", "yml"}
 FOREIGN_NAMES = {
     "lean.md": {"Classical.choice", "Quot.sound", "TPIL.Exam.Exam02", "debug.skipKernelTC"},
     "openevolve.md": {"evaluator.timeout", "prompt.system_message"},
-    "repositories.md": {"importlib.metadata"},
     "settings.md": {"model.NAME"},
     "tasks.md": {"verify.holdout"},
     "speed.md": {"litellm.acompletion"},

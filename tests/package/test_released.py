@@ -150,7 +150,8 @@ def test_a_released_run_of_a_repository_opens_and_starts_a_new_one(server):
     assert old.best.read() == new.best.read()
 
     (old.path / "launch.pickle").touch()
-    with pytest.raises(ValueError, match="start a new run with it as `start_from`"):
+    with pytest.raises(ValueError, match="give it to a new run as `start_from`"):
         pt.resume(old, max_steps=9)
-    run = server.run(solver_task(make_repo()), max_steps=1, start_from=old.path)
+    with pytest.warns(UserWarning, match="is a run of commit"):
+        run = server.run(solver_task(make_repo()), max_steps=1, start_from=old.path)
     assert run.best.patch == old.best.patch

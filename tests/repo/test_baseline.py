@@ -91,3 +91,11 @@ def test_tests_that_never_end_are_refused():
     task, repo = counting({}, test="sleep 60", score="echo 1", timeout=0.5)
     with pytest.raises(SetupError, match=r"did not end in 0.5 s"):
         pt.verify(task, repo)
+
+
+def test_hidden_tests_are_run_whatever_they_are_called():
+    files = {"app.py": "N = 1", "checks/a.py": cases(True), "checks/b.py": cases("app.N == 1")}
+    test = "python -m unittest discover -s checks -p '*.py'"
+    task, repo = counting(files, test=test, hidden="checks/b.py", score="echo 1")
+    (repo / "app.py").write_text("N = 2")
+    assert pt.verify(task, repo).feedback.startswith("The hidden tests failed")

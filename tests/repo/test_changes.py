@@ -211,3 +211,24 @@ def test_a_score_in_another_unit_than_the_starters_is_invalid(server):
     run, best = winner(server, task, "echo 'speed: 9 s/it' > said")
     assert best is None
     assert "the same unit" in run.submissions["feedback"][0]
+
+
+def test_the_starter_is_timed_in_the_same_state_as_a_submission(server):
+    """The score is lower once the tests have left their bytecode, and needs a hidden file."""
+    score = "test -s secret && if [ -d src/solver/__pycache__ ]; then echo 1; else echo 9; fi"
+    repo = make_repo(SOLVER | {"secret": "1"})
+    task = solver_task(repo, score=score, editable="src", hidden="secret", timed=True)
+    _, best = winner(server, task, "echo '# hi' >> src/solver/__init__.py")
+    assert (best.score, best.starter_score, best.improved) == (1, 1, False)
+
+
+def test_a_timed_task_whose_tests_leave_a_pipe_is_scored():
+    repo = make_repo()
+    assert pt.verify(quick_task(repo, test="mkfifo pipe", timed=True), repo).score == 10
+
+
+def test_a_file_that_the_setup_rewrites_stays_out_of_the_patch(server):
+    task = quick_task(make_repo(), setup="echo $PWD >> src/solver/run.sh")
+    run, best = winner(server, task, f"{CHEAPER}; echo >> src/solver/run.sh")
+    assert "run.sh" not in best.patch
+    assert "src/solver/run.sh are not part" in results(run)[-1]

@@ -51,7 +51,7 @@ PYTEST = """
     import pytest
     def test_fails(): assert "ImportError: no" == 1
     def test_passes(): pass
-    @pytest.mark.parametrize("path", [__file__])
+    @pytest.mark.parametrize("path", [__file__], ids=[__file__])
     def test_path(path): pass
     @pytest.mark.skip
     def test_skipped(): pass

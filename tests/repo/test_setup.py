@@ -77,6 +77,23 @@ def test_the_users_setup_takes_the_place_of_a_step_that_fails():
         assert pt.verify(pt.Task.from_repo(repo, **given, **cure), repo).score == 1
 
 
+def test_a_step_that_failed_is_tried_again_after_a_refusal(capsys):
+    task = task_of(
+        {"requirements-test.txt": "six", "a.py": ""}, test="python -c 'import six'", score="echo 1"
+    )
+    assert [pt.verify(task, "solver").status for _ in range(2)] == ["invalid"] * 2
+    assert capsys.readouterr().err.count("Installing what the tests need") == 2
+
+
+def test_other_data_gets_another_setup():
+    repo = make_repo({"n": ""})
+    for number in (1, 2):
+        (data := Path(f"{number}/data")).mkdir(parents=True)
+        (data / "n").write_text(str(number))
+        given = {"setup": "cp data/n ready", "score": "cat ready", "data": data}
+        assert pt.verify(pt.Task.from_repo(repo, instruction="x", **given), repo).score == number
+
+
 def test_a_missing_toolchain_is_named(monkeypatch):
     monkeypatch.setattr("parallel_teams.repo.languages._SIGNS", {"go": ("go",)})
     monkeypatch.setattr(
@@ -385,3 +402,49 @@ def test_cmake_builds_incrementally_and_each_copy_loads_its_own_library(server, 
     first = "sed -i 's/ N;/ N + 2;/' n.c; cmake --build out | grep -c Building"
     found, said = scores(server, task, first, "./out/tiny; sed -i s/2/7/ n.c", sandbox=sandbox)
     assert (found, said) == ([1, 3, None], ["1", "3"])
+
+
+@repos
+@pytest.mark.parametrize("setup", [None, "make"])
+def test_new_flags_in_a_makefile_rebuild_what_the_setup_compiled_too(server, setup):
+    rules = "CFLAGS = -DN=1\ntiny: main.o n.o\n\tcc -o tiny main.o n.o\n"
+    task = task_of(
+        C | {"n.h": "", "Makefile": rules},
+        score="./tiny",
+        setup=setup,
+        editable=["Makefile", "n.c"],
+    )
+    edits = "sed -i s/=1/=3/ Makefile", "sed -i s/-DN=3/--nonsense/ Makefile"
+    assert scores(server, task, *edits)[0] == [1, 3, None]
+
+
+@repos
+def test_a_program_that_only_the_setup_compiles_is_refused_with_the_cure(server):
+    command = "cc -o tiny main.c n.c"
+    with pytest.raises(SetupError, match=r"compiled tiny from editable sources.*as `build`"):
+        server.run(task_of(C, setup=command, score="./tiny"), max_steps=1)
+    cured = pt.Task.from_repo("solver", instruction="x", build=command, score="./tiny")
+    assert scores(server, cured, "sed -i 's/ N;/ 4;/' n.c")[0] == [1, 4]
+
+
+@repos
+def test_cmake_finds_a_source_that_is_new(server):
+    lists = "project(tiny C)\nfile(GLOB all *.c)\nadd_executable(tiny ${all})"
+    task = task_of(
+        C | {"CMakeLists.txt": f"cmake_minimum_required(VERSION 3.10)\n{lists}"}, score="./out/tiny"
+    )
+    edits = "mv n.c m.c; sed -i s/1/2/ n.h", "echo '(' > more.c"
+    assert scores(server, task, *edits)[0] == [1, 2, None]
+
+
+@repos
+@pytest.mark.parametrize("script", ["build", "prepare"])
+def test_what_node_built_from_a_deleted_source_goes_too(server, script):
+    package = {"scripts": {script: "mkdir -p dist && cp src/* dist"}}
+    files = {
+        "package.json": json.dumps(package),
+        "src/a.js": "require('./b')",
+        "src/b.js": "console.log(1)",
+    }
+    edits = "sed -i s/1/2/ src/b.js", "rm src/b.js"
+    assert scores(server, task_of(files, score="node dist/a.js"), *edits)[0] == [1, 2, None]
