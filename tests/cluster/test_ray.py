@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 from helpers import Fault, call, count_task, hill_task, results, search, until
 from ray_cluster import ADDRESS, CLIENT_ADDRESS, Cluster
+from repos import git, make_repo, solver_task
 
 import parallel_teams as pt
 from parallel_teams.errors import SetupError
@@ -265,3 +266,18 @@ def test_a_node_with_another_version_is_refused(cluster):
     said = refusal(hill_task())
     assert "does not start on old" in said
     assert "It has parallel_teams 0.0.1" in said
+
+
+def test_a_repository_is_set_up_on_each_node_and_goes_on_without_the_cluster(cluster, server):
+    given = {"setup": "echo 100 > ~/weight", "build": "cat ~/weight > built"}
+    score = "echo $(($(python bench.py | tail -1) * $(cat built)))"
+    task = solver_task(repo := make_repo(), score=score, **given)
+    edit = "sed -i 's/COST = .*/COST = {}/' src/solver/__init__.py; git status -s; cat built"
+    server.play(*([call("bash", command=edit.format(cost)), call("submit")] for cost in (4, 3)))
+    shape = {"teams": 2, "team_size": 2, "max_steps": 1}
+    run = pt.run(task, ray_address=ADDRESS, progress=False, **shape, **server.settings)
+    assert (run.best.starter_score, run.best.score) == (1000, 400)
+
+    pt.resume(run, max_steps=2, ray_address="", progress=False)
+    assert results(run)[2].startswith(" M src/solver/__init__.py\n100\n")
+    assert "+COST = 3" in git(repo, "show", run.best.apply())

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import call, needs_bubblewrap, results
+from helpers import IMAGE, call, needs_bubblewrap, results
 from repos import after, commit, git, make_repo, rehearse
 
 import parallel_teams as pt
@@ -448,3 +448,13 @@ def test_what_node_built_from_a_deleted_source_goes_too(server, script):
     }
     edits = "sed -i s/1/2/ src/b.js", "rm src/b.js"
     assert scores(server, task_of(files, score="node dist/a.js"), *edits)[0] == [1, 2, None]
+
+
+@pytest.mark.container
+def test_a_container_runs_setup_and_build_and_names_an_image_for_a_missing_toolchain(server):
+    given = {"setup": "echo 10 > ~/weight", "build": "cp n built", "editable": "n"}
+    task = task_of({"n": "1"}, score="echo $(($(cat built) * $(cat ~/weight)))", **given)
+    assert scores(server, task, "echo 2 > n", sandbox="container")[0] == [10, 20]
+    node = pt.Task.from_repo("solver", instruction="x", test="node n", image=IMAGE, editable="n")
+    with pytest.raises(SetupError, match='needs node.* such as image="node:22"'):
+        pt.verify(node, "solver")
