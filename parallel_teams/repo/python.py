@@ -178,6 +178,11 @@ def _interpreter(python: PythonProject, recipe: Recipe, given: Given) -> str:
 def add_python(project: Project, recipe: Recipe, given: Given) -> None:
     python, borrowed = PythonProject(project), given.borrowed and shlex.quote(given.borrowed)
     recipe.programs.append("uv")
+    if own_envs := next((name for name in ("tox", "nox", "hatch") if name in project.words), ""):
+        recipe.notes.append(
+            f"{own_envs} installs packages each time that it runs, and tests have no network. Give "
+            'the command that it runs, as in test="pytest tests".'
+        )
     recipe.path.append("$WORKSPACE/.venv/bin")
     venv = dict.fromkeys(("VIRTUAL_ENV", "UV_PROJECT_ENVIRONMENT", "UV_PYTHON"), "$WORKSPACE/.venv")
     recipe.variables |= venv | {"UV_NO_SYNC": "1"}

@@ -458,3 +458,8 @@ def test_a_container_runs_setup_and_build_and_names_an_image_for_a_missing_toolc
     node = pt.Task.from_repo("solver", instruction="x", test="node n", image=IMAGE, editable="n")
     with pytest.raises(SetupError, match='needs node.* such as image="node:22"'):
         pt.verify(node, "solver")
+
+
+def test_tox_as_the_test_command_is_refused_with_the_cure(server):
+    with pytest.raises(SetupError, match="Give the command that it runs"):
+        server.run(task_of({"a.py": "", "tox.ini": ""}, test="tox -e py"), max_steps=1)
