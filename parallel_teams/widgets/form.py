@@ -20,7 +20,7 @@ from ..analysis.teamwork import launch_advice
 from ..errors import SetupError
 from ..markup import card, counted, join, pre
 from ..runs.folder import Manifest
-from ..runs.launch import Cancelled, launch, new_folder
+from ..runs.launch import Cancelled, launch, new_folder, to_stderr
 from ..runs.saved import manifest_of
 from ..runs.scheduler import check_schedule
 from ..settings import MAX_AGENTS, Settings
@@ -155,15 +155,19 @@ class Form:
         self.busy.value = styled("quiet", "Trying the verifier and the model…") * busy
         visible(self.cancel, busy)
 
+    def _show_progress(self, text: str) -> None:
+        to_stderr(text)
+        if latest := text.strip().rpartition("\n")[2]:
+            self.busy.value = styled("quiet", latest[:120])
+
     def _launch(self, comparing: bool) -> None:
         self.code_for.value = "Comparison" if comparing else "This shape"
         with self.refused.trying(), suppress(Cancelled):
             while self.fields.player.value == SEARCH and self.fields.seed.value in self._seeds:
                 self.fields.seed.value = (self.fields.seed.value + 1) % self.fields.seed.max
             task, arguments, _ = _load(*self.fields.arguments(comparing))
-            run = launch(
-                task, arguments | {"out": new_folder(task, self._picker.folder)}, self._cancel
-            )
+            out = new_folder(task, self._picker.folder)
+            run = launch(task, arguments | {"out": out}, self._cancel, self._show_progress)
             self._seeds |= {arguments["seed"]} if "seed" in arguments else set()
             self._advised = None
             self._render.submit(lambda: self._started(run.path))

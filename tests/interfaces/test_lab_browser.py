@@ -202,10 +202,12 @@ def test_a_tournament_is_the_fourth_shape_and_a_repository_gives_a_patch(page, s
     field(page, "Schedule").select_option(index=0)
     typed = {"Folder": str(make_demo("repo")), "Goal": "Write them.", "Test": "python -m unittest"}
     typed |= {"Name": "hosted_vllm/scripted", "Server": server.settings["api_base"]}
+    typed |= {"Setup": "sleep 3; touch ~/ready", "Build": "test -e ~/ready"}
     enter(page, typed | {"Teams": "1", "Team size": "1", "Steps": "1"})
     expect(shown(page, "Limits: 1 step an agent.")).to_be_visible()
     picture(page, "launch-repository")
     page.get_by_role("button", name="Start this shape").click()
+    expect(shown(page, "Running `setup`.")).to_be_visible()
     expect(shown(page, "repo: finished")).to_be_visible()
     expect(shown(page, f"+{code}")).to_be_visible()
     picture(page, "watch-repository")

@@ -456,7 +456,7 @@ def test_a_container_runs_setup_and_build_and_names_an_image_for_a_missing_toolc
     task = task_of({"n": "1"}, score="echo $(($(cat built) * $(cat ~/weight)))", **given)
     assert scores(server, task, "echo 2 > n", sandbox="container")[0] == [10, 20]
     node = pt.Task.from_repo("solver", instruction="x", test="node n", image=IMAGE, editable="n")
-    with pytest.raises(SetupError, match='needs node.* such as image="node:22"'):
+    with pytest.raises(SetupError, match=r'needs node.* such as image="node:22"'):
         pt.verify(node, "solver")
 
 
