@@ -463,3 +463,15 @@ def test_a_container_runs_setup_and_build_and_names_an_image_for_a_missing_toolc
 def test_tox_as_the_test_command_is_refused_with_the_cure(server):
     with pytest.raises(SetupError, match="Give the command that it runs"):
         server.run(task_of({"a.py": "", "tox.ini": ""}, test="tox -e py"), max_steps=1)
+
+
+@repos
+def test_c_that_cython_writes_in_the_setup_must_come_from_the_build(server):
+    files = EXTENSION | {"_tiny.pyx": "N = 1", "requirements.txt": "cython"}
+    files["setup.py"] = files["setup.py"].replace("'fast.c'], optional=True", "'made.c']")
+    cython = "cython _tiny.pyx -o made.c"
+    with pytest.raises(SetupError, match=r"compiled made\.c from editable sources.*as `build`"):
+        server.run(task_of(files, setup=cython, score=PRINT_N), max_steps=1)
+    given = {"setup": cython, "build": cython, "score": PRINT_N, "editable": "_tiny.pyx"}
+    cured = pt.Task.from_repo("solver", instruction="x", **given)
+    assert scores(server, cured, "echo 'N = 2' > _tiny.pyx")[0] == [1, 2]
