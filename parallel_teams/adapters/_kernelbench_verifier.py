@@ -23,7 +23,7 @@ from typing import Any
 from . import _kernelbench_timing, _kernelbench_trial
 from ._kernelbench_trial import Ask, Problem, Recording, record, replay
 from ..errors import SetupError
-from ..verdicts import Invalid, Verdict
+from ..verdicts import Invalid, Verdict, Verifier
 from ..verifier.submission import RunningProgram, Submission
 
 # %% ../../nbs/08_adapters/13_kernelbench_verifier.ipynb #f8a622e9
@@ -90,7 +90,7 @@ def _feedback(row: dict[str, Any]) -> str:
 
 # %% ../../nbs/08_adapters/13_kernelbench_verifier.ipynb #542901f7
 @dataclass(frozen=True)
-class KernelVerifier:
+class KernelVerifier(Verifier):
     """The score is the speedup, as a geometric mean over the problem's shapes."""
 
     problem: Problem
@@ -98,7 +98,7 @@ class KernelVerifier:
     device: str
     threads: int
     timeout: float  # for each sandbox
-    holdout = None  # it has no held-out data
+    holds_out = False
 
     @contextmanager
     def _start_bench(self, submission: Submission) -> Iterator[Ask]:
