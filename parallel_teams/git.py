@@ -14,7 +14,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from .errors import SetupError
-from .files import File, Files, write_files
+from .files import Files, write_files
 
 # %% ../nbs/01_core/20_git.ipynb #a2a51a08
 _AS_BYTES = "* -text -filter -ident -working-tree-encoding !diff\n"

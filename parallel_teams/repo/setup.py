@@ -54,7 +54,8 @@ def run_step(
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     shell = ["bash", "--norc", "-o", "pipefail", "-c", 'eval "$(cat)"']
     process = sandbox.start(shell, folder, None, **pipes, encoding="utf-8", errors="replace")
-    assert process.stdin and process.stdout
+    assert process.stdin
+    assert process.stdout
     lines, shown = deque[str](maxlen=2000), time.monotonic()
     (timer := threading.Timer(STEP_SECONDS, sandbox.kill, [process])).start()
     try:
