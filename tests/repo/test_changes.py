@@ -232,3 +232,17 @@ def test_a_file_that_the_setup_rewrites_stays_out_of_the_patch(server):
     run, best = winner(server, task, f"{CHEAPER}; echo >> src/solver/run.sh")
     assert "run.sh" not in best.patch
     assert "src/solver/run.sh are not part" in results(run)[-1]
+
+
+def test_a_newcomer_starts_from_its_new_teams_change(server):
+    def script(request):
+        if request.step > 1 or "just joined" in request.text:
+            return call("bash", command="git status -s")
+        work = next(edits, "true")
+        return [call("bash", command=work), call("submit")]
+
+    edits, server.script = iter([f"{CHEAPER}; rm src/solver/old.py"]), script
+    shape = {"teams": 2, "budget": 2, "schedule": "tournament", "cuts": [0.5], "max_steps": 2}
+    run = server.run(quick_task(make_repo()), **shape)
+    seen = results(run, run.best.team, 1)[0].split()
+    assert seen[:4] == ["M", "src/solver/__init__.py", "D", "src/solver/old.py"]
