@@ -114,9 +114,10 @@ def read_go(report: Report, text: str) -> None:
     printed: dict[str, list[str]] = defaultdict(list)
     failing = set()
     # Before Go 1.24 a compiler's complaints, and the packages that they stop, are plain text.
-    complaint = re.search(r"(?m)^[^{#\s]\S*\.go:\d+:.*", text)
+    complaints = dict(re.findall(r"(?m)^# (\S+).*\n([^{#\s]\S*\.go:\d+:.*)", text))
+    first = next(iter(complaints.values()), "build failed")  # it may be in a package that is used
     for package in re.findall(r"(?m)^FAIL\t(\S+) \[\w+ failed\]", text):
-        report.add_unloaded(package, complaint[0] if complaint else "build failed")
+        report.add_unloaded(package, complaints.get(package, first))
     for event in _objects(text):
         package = event.get("Package") or event.get("ImportPath", "")
         action, test, output = event.get("Action"), event.get("Test"), event.get("Output", "")
