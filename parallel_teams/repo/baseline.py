@@ -110,12 +110,12 @@ def broken_setup(run: SuiteRun, own: OwnCode) -> str:
     )
 
 # %% ../../nbs/09_repo/18_baseline.ipynb #b180a67d
-def problem_with(command: str, run: SuiteRun, own: OwnCode) -> str:
+def problem_with(command: str, run: SuiteRun, own: OwnCode, whole_setup: bool = True) -> str:
     """Why agents should not be started on tests that do this, or nothing."""
     if broken := broken_setup(run, own):
         return broken
     if own.counting:
-        unclear = not run.outcomes and run.returncode not in (1, 2)
+        unclear = not run.outcomes and (run.returncode not in (1, 2) or not whole_setup)
         none_ran = not run.outcomes and re.search(r"(?m)^\S*: No module named|usage: ", run.output)
         if unclear or none_ran:
             return f"`{command}` exited with {run.returncode}, and no test failed."

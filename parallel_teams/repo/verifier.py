@@ -274,10 +274,14 @@ def find_baseline(
         (visible, whole), (visible_2, whole_2) = _starter_runs(verifier, submission, limit)
     except NoScore as failure:
         raise SetupError("With the hidden files: {}\n{}".format(*failure.args)[:TAIL]) from None
+    set_up = bool(verifier.built and verifier.built.whole)
     better = min(visible, visible_2, key=lambda run: run.returncode != 0)
-    without, with_hidden = Expected(visible, visible_2, problem_with(test, better, own)), None
+    without, with_hidden = (
+        Expected(visible, visible_2, problem_with(test, better, own, set_up)),
+        None,
+    )
     if whole and whole_2:
-        problem, hidden = problem_with(test, whole, own), verifier.hidden
+        problem, hidden = problem_with(test, whole, own, set_up), verifier.hidden
         same_tests = whole.outcomes and whole.outcomes.keys() == visible.outcomes.keys()
         if hidden.has_tests and same_tests and not hidden.replaces:
             problem = f"`{test}` runs none of the hidden tests."
