@@ -46,7 +46,7 @@ from parallel_teams.files import (
 from .markup import card, pre
 from .protocol import callable_by_a_model
 from .task_files import expand_requirements
-from .verdicts import BETTER, Direction
+from .verdicts import BETTER, CheckName, Direction
 
 # %% ../nbs/01_core/12_task.ipynb #dcef46d4
 class Needs(Checked):
@@ -153,6 +153,7 @@ class TaskFields(Needs):
         default_factory=dict
     )
     isolation: Literal["separate", "shared"] = "separate"
+    skip_checks: Annotated[tuple[CheckName, ...], OneOrMore] = ()
     tools: tuple[Annotated[Callable[..., Any], AfterValidator(callable_by_a_model)], ...] = ()
     interactive: bool = False
     verifier: VerifierNeeds = VerifierNeeds()

@@ -8,7 +8,6 @@ __all__ = ['LOAD_SECONDS', 'pickled', 'Worker', 'VerifierPool', 'verify']
 # %% ../../nbs/04_verifier/04_verify.ipynb #9c4cc601
 import asyncio
 import itertools
-import json
 import os
 import pickle
 import shutil
@@ -31,7 +30,7 @@ from ..resources import TESTER, VERIFIER, Resources
 from ..sandboxes._base import Sandbox, make_sandbox
 from ..verdicts import Verdict, as_verifier
 from .load import TaskLike, load_task
-from .worker import CLAIM_CORE, PAUSE, RESUME
+from .worker import CLAIM_CORE, PAUSE, RESUME, decode
 
 # %% ../../nbs/04_verifier/04_verify.ipynb #2fc2e160
 def pickled(value: object) -> bytes:
@@ -107,7 +106,7 @@ class Worker:
                 status="error", feedback=f"The verifier's process died (exit code {code})."
             )
         self.healthy = True
-        return Verdict(**json.loads(line))
+        return decode(line)
 
     def _kill(self) -> int:
         kill_descendants(self._process)
