@@ -38,9 +38,7 @@ MAX_PATCH_LINES, MAX_PATCH_WIDTH = 100, 500
 
 
 def _print_winner(run: "pt.Run", best: "Best") -> None:
-    from parallel_teams.runs.winner import describe
-
-    _print(f"{describe(best)}\nIts files: {best.path}")
+    _print(f"{best}\nIts files: {best.path}")
     if (file := run.path / "best.patch").exists() and (patch := file.read_bytes()):
         _print(f"Its patch: {file}")
         if best.improved is False:
@@ -58,12 +56,16 @@ def _print_status(run: "pt.Run", as_json: bool = False) -> Status:
     status, best, teams = run.status, run.best, run.teams
     if as_json:
         winner = best and {name: value for name, value in vars(best).items() if name[0] != "_"}
+        winner = winner and best and winner | {"checks": best.checks.to_dicts()}
         rows = teams.drop("history").to_dicts()
         print(json.dumps({"path": str(run.path), "status": status, "best": winner, "teams": rows}))
     else:
-        _print(f"{run.path}: {status}\n{summary(teams)}")
+        _print(f"{run.path}: {status}\n{summary(teams, RunFolder(run.path).measuring())}")
         if best and (run.path / "best").is_dir():
             _print_winner(run, best)
+        failed = run.audits.filter(outcome="failed")
+        for team, id, check, _, detail in failed.tail(0 if best and best.improved else 5).rows():
+            _print(f'Submission {id} of team {team} failed "{check}": {detail}')
     return Status(status)
 
 
@@ -100,6 +102,7 @@ REPO_FLAGS: dict[str, dict[str, Any]] = {
     "timed": {"help": "the score is a timing", "action": "store_const", "const": True},
     "hidden": {"help": "tests or data that agents do not get", **_SEVERAL},
     "holdout": {"help": "a command that scores each team's best once more"},
+    "skip_checks": {"help": "a check of the audit to leave out", "action": "append"},
     "commit": {"help": "where agents start; by default HEAD"},
     "requirements": {"help": "a package, in place of the repository's own", "action": "append"},
     "environment": {"help": "a venv or conda folder to use, read-only"},

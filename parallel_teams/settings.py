@@ -376,12 +376,13 @@ class Settings(Options):
     def arm_caps(self) -> dict[int, float]:
         return {number: arm.max_cost for number, arm in enumerate(self.arms) if arm.max_cost}
 
-    def share(self, arm: Arm) -> float | None:
+    def share(self, arm: Arm, set_aside: float = 0.0) -> float | None:
         """Each agent's part of the caps, where its own calls decide what it spends."""
         profiles = (self.models.get(name) for name in arm.model or [RUN_MODEL])
         if not any(each and not (each.price_per_hour or each.local) for each in profiles):
             return None
-        caps = (self.max_cost, self.agents), (arm.max_cost, arm.agents)
+        for_agents = self.max_cost and self.max_cost - set_aside
+        caps = (for_agents, self.agents), (arm.max_cost, arm.agents)
         return min((cap / agents for cap, agents in caps if cap), default=None)
 
     def limits_of(self, arm: Arm) -> Limits:

@@ -77,6 +77,8 @@ class Handler(BaseHTTPRequestHandler):
             log, script = (
                 (server.summaries, server.summary) if summary else (server.probes, server.probe)
             )
+        if str(request.messages[0]["content"]).startswith("You review a patch"):
+            log, script = server.reviews, server.review
         log.append(request)
         reply = script(request)
         if isinstance(reply, Fault) and not reply.status:
@@ -110,6 +112,7 @@ class ScriptedServer(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.requests, self.probes, self.summaries = [], [], []
+        self.reviews, self.review = [], lambda request: "I have no opinion."
         self.summary = lambda request: "Large numbers do well."
         self.script = lambda request: call("submit", answer="1")
         self.probe = lambda request: call("bash", command="true")

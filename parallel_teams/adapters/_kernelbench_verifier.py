@@ -99,6 +99,7 @@ class KernelVerifier(Verifier):
     threads: int
     timeout: float  # for each sandbox
     holds_out = False
+    times_in_pairs = True
 
     @contextmanager
     def _start_bench(self, submission: Submission) -> Iterator[Ask]:

@@ -22,10 +22,11 @@ from .teamwork import TERMS, teamwork
 from ..errors import SetupError
 from ..markup import folded, join, pre, show
 from ..output import cut_middle
+from ..runs import frames
 from ..runs.bracket_chart import bracket_chart
 from ..runs.charts import players, svg
 from ..runs.folder import RunFolder
-from ..runs.winner import Best, find_best, winner_card
+from ..runs.winner import find_best, winner_card
 from ..store import queries
 from ..store.database import Store
 from ..verdicts import BETTER
@@ -89,10 +90,10 @@ def about_section(
 MAX_RUNS, PER_ARM, KEY_POSTS = 3, 30, 5
 
 
-def _key_posts(folder: RunFolder, best: Best) -> Iterator[Markup]:
-    with closing(Store(folder.store(best.team))) as store:
+def _key_posts(folder: RunFolder, team: int, agent: int | None) -> Iterator[Markup]:
+    with closing(Store(folder.store(team))) as store:
         trace = Trace(store, folder.manifest().direction)
-        near = [m for m in messages(trace) if best.agent in (m["agent"], *m["readers"])]
+        near = [m for m in messages(trace) if agent in (m["agent"], *m["readers"])]
         near.sort(key=lambda m: (m["score"] is not None, trace.sign * (m["score"] or 0)))
         letters = {flow.letter: flow.body for flow in trace.flows}
         for sent in sorted(near[-KEY_POSTS:], key=lambda m: m["seconds"]):
@@ -105,10 +106,20 @@ def _key_posts(folder: RunFolder, best: Best) -> Iterator[Markup]:
 def winner_sections(teams: pl.DataFrame) -> Iterator[Section]:
     for folder in list(_folders(teams))[:MAX_RUNS]:
         with suppress(SetupError):
+            failed = frames.audits(folder).filter(pl.col("check") != "tests", outcome="failed")
+            if len(failed):  # a detail's later lines may quote hidden data
+                failed = failed.with_columns(pl.col("detail").str.split("\n").list.first())
+                about, rows = (
+                    "These count as no team's score.",
+                    as_rows(failed.drop("outcome")[:20]),
+                )
+                yield Section(f"What the audit of {folder.path.name} passed over", about, rows=rows)
             if not (best := find_best(folder)):
                 continue
             yield Section(f"The winner of {folder.path.name}", body=winner_card(best))
-            if posts := join(_key_posts(folder, best)):
+            if best.team is None:
+                continue
+            if posts := join(_key_posts(folder, best.team, best.agent)):
                 about = "The messages with the best scores, of those that the winner read or wrote."
                 yield Section("Its key posts", about, body=posts)
             drawn = bracket_chart(folder, folder.manifest().first_teams[best.team].bracket)

@@ -31,7 +31,8 @@ from ..settings import TeamSpec
 from ..store.database import Store
 from ..store.rows import Row
 from ..team.run import Workspaces
-from ..verdicts import Starter
+from ..verdicts import Measurement, Starter, Verdict
+from ..verifier.audit import Audit
 
 # %% ../../nbs/12_cluster/04_host.ipynb #98f9b466
 class ReplicatedStore(Store):
@@ -63,7 +64,8 @@ class ReplicatedStore(Store):
 class HostService:
     def __init__(self, rpc: RpcChannel, scratch: Path, cleanup: AsyncExitStack) -> None:
         self._rpc, self._scratch, self._cleanup = rpc, scratch, cleanup
-        rpc.register(self.ping, self.upload, self.link_shared, self.prepare, self.play, self.draw)
+        rpc.register(self.ping, self.upload, self.link_shared, self.prepare, self.play)
+        rpc.register(self.draw, self.audit)
 
     async def ping(self) -> None:
         """Any response shows that the event loop is not stuck."""
@@ -92,8 +94,11 @@ class HostService:
         self._context = await self._cleanup.enter_async_context(context)
         return self._context.starter
 
-    async def draw(self, files: Files) -> float | None:
+    async def draw(self, files: Files) -> Verdict:
         return await self._context.verifier.draw(files)
+
+    async def audit(self, files: Files, score: float, measured: Measurement | None) -> Audit | None:
+        return await self._context.audit(files, score, measured) if self._context.audit else None
 
     async def play(self, team: int, spec: TeamSpec, gpu_names: str) -> None:
         """Play a team on from what has been uploaded to its folder."""

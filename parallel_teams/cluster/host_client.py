@@ -17,7 +17,7 @@ import tempfile
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from .file_sync import Chunk, FolderSender, receive
 from .rpc import ConnectionLost, RemoteError, ResourceServer, RpcChannel
@@ -196,9 +196,8 @@ class HostClient:
         finally:
             self._stores.pop(team, None)
 
-    async def draw(self, files: Files) -> float | None:
-        score: float | None = await self._rpc.request("draw", files)
-        return score
+    async def judge(self, job: Literal["draw", "audit"], files: Files, *more: object) -> Any:
+        return await self._rpc.request(job, dict(files), *more)
 
     def append_rows(self, team: int, rows: list[Row]) -> None:
         if store := self._stores.get(team):

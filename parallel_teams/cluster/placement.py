@@ -14,6 +14,8 @@ from collections import Counter, defaultdict
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, closing, suppress
 from dataclasses import replace
+from functools import partial
+from typing import Any, Literal
 
 from . import resource_requests as requests
 from .host_client import HostClient
@@ -142,14 +144,14 @@ class Placer:
                 if not found or await self._play_on(team, spec, *found):
                     return
 
-    async def draw(self, files: Files) -> float | None:
+    async def judge(self, job: Literal["draw", "audit"], files: Files, *more: object) -> Any:
         """Timings from two machines cannot be compared, so the whole final round is on one."""
         while not (self._judge or self._pool.ready):
             await self._pool.grow(min(spec.size for spec in self._pool.settings.teams), 1)
             await asyncio.sleep(1)
         self._judge = self._judge or next(iter(self._pool.ready.values()))
         try:
-            return await self._judge.draw(files)
+            return await self._judge.judge(job, files, *more)
         except (ConnectionLost, RemoteError):
             cause = f"{self._judge.name} was lost during the final round. Resume the run."
             self._pool.resources.stop(StopReason.FAILED, cause)
@@ -189,4 +191,5 @@ async def open_cluster(
         if not pool.ready:
             print("The cluster has no room free. Teams will start when it has.", file=sys.stderr)
         placer = Placer(pool)
-        yield Backend(placer.play, placer.draw)
+        audit = partial(placer.judge, "audit") if folder.manifest().audited else None
+        yield Backend(placer.play, partial(placer.judge, "draw"), audit)

@@ -178,6 +178,9 @@ class RemoteResources(Resources):
     def charge(self, dollars: float) -> None:
         self._rpc.notify("charge", dollars)
 
+    def keep_for_review(self, dollars: float) -> None:
+        self._rpc.notify("keep_for_review", dollars)
+
     def pause(self, service: str, seconds: float) -> None:
         self._rpc.notify("pause", service, seconds)
 
@@ -194,7 +197,7 @@ class ResourceServer:
         self._holders: dict[int, asyncio.Task[None]] = {}
         self._held: dict[int, object] = {}
         rpc.register(self.acquire, self.release, self.on_record, self.stop)
-        rpc.register(resources.pause, resources.charge)
+        rpc.register(resources.pause, resources.charge, resources.keep_for_review)
 
     async def acquire(
         self, lease: int, service: str | None, dollars: float, arm: int | None

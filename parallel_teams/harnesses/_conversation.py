@@ -170,7 +170,7 @@ def _begin(agent: Agent, tool_format: ToolFormat, preamble: Preamble | None) -> 
     nudge = prompts.nudge(role, team.size, "play" if team.task.interactive else team.task.opening)
     identity = prompts.say("identity", number=agent.number, nudge=nudge)
     identity = " ".join(filter(None, [identity, *_circumstances(agent)]))
-    starter = team.scoreboard.goals.starter
+    starter = team.scoreboard.starter
     starter = starter and (starter.warm or starter)
     rules = prompts.system(
         team.task,

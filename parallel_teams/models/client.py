@@ -29,7 +29,7 @@ from parallel_teams.models.request import (
     request_fields,
     split_output_cap,
 )
-from ..resources import Resources, model_service
+from ..resources import REVIEW, Resources, model_service
 from ..settings import RUN_MODEL, Profile
 from ..team.agent import Message, Usage
 
@@ -127,7 +127,7 @@ class Endpoint:
         resources, response = self.resources, Response()
         ceiling = self.pricing.ceiling(input_ceiling, max_tokens) or 0.0
         async with resources.slot(self._service), resources.reserve(ceiling, caller.arm) as bill:
-            if resources.stop_asked:
+            if resources.stop_asked and caller.arm != REVIEW:
                 bill.dollars = 0.0
                 await asyncio.Future()  # the team is about to be cancelled
             caller.charge(ceiling)

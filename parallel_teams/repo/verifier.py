@@ -23,6 +23,7 @@ from .baseline import Expected, OwnCode, problem_with, with_outcome
 from .built import Built, touches_extensions, working_copy
 from .runners import SuiteRun, run_tests
 from .scores import NoScore, run_benchmark, run_score
+from .shelf import Shelf
 from ..verdicts import Verdict, Verifier
 from ..verifier.submission import Submission
 
@@ -224,10 +225,11 @@ class RepoVerifier(Verifier):
 
     def _build_and_test(self, job: Verification) -> Verdict:
         baseline, key = self.baseline, digest_of(job.change)
+        shelf = Shelf(job.submission.shared / "shelf")
         if baseline and job.is_starter and (problem := baseline.deciding.problem):
             job.may_show = not baseline.whole
             raise NoScore(problem, baseline.deciding.first.output)
-        if job.submission.again and job.copy.load(key):
+        if shelf.load(key, job.copy) is not None:
             job.may_show = not self.hidden.live
             return Verdict()
         if not job.is_starter:
@@ -242,7 +244,7 @@ class RepoVerifier(Verifier):
             count = job.test(baseline)
         job.reveal()
         if self.timed:
-            job.copy.save(key)
+            shelf.save(key, job.copy, ())
         return count
 
 # %% ../../nbs/09_repo/19_verifier.ipynb #24f278e7

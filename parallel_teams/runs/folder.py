@@ -74,6 +74,7 @@ class Manifest(BaseModel):
     team_tools: dict[str, list[str]] = {"forum": ["list_posts", "post", "read_post"]}
     isolation: str = "separate"
     timed: bool = False
+    audited: bool = False
     best_possible: float | None = None
     origin: Origin | None = None
     task_folder: str | None = None
@@ -161,18 +162,19 @@ def _apply(event: "RunEvent", values: dict[str, Any]) -> None:
 
 # %% ../../nbs/10_runs/01_run_folder.ipynb #10468615
 class Winner(BaseModel):
-    """The submission that won a timed task's final round."""
+    """The submission that won the final round, against the starter and against a warm start."""
 
     team: int
     submission: int
     measurement: Measurement
+    against_warm: Measurement | None = None
 
 
 class RunEvent(BaseModel):
     """A line of `events.jsonl`. `cost` is money spent outside any team, on the launch check.
 
     `changes` has the settings that a resume changed. A `refused` start leaves the run as it was.
-    An end has the task's files that were `edited` since the start, and a timed task's `winner`.
+    An end has the task's files that were `edited` since the start, and a noisy task's `winner`.
     """
 
     model_config = ConfigDict(frozen=True)
@@ -333,6 +335,18 @@ class RunFolder:
     def ask_to_stop(self) -> None:
         if self.alive():
             (self.path / "stop").touch()
+
+    def report_measuring(self, progress: str) -> None:
+        """Say how far the final round has come, or with "" that there is none."""
+        if progress:
+            (self.path / "measuring").write_text(progress)
+        else:
+            (self.path / "measuring").unlink(missing_ok=True)
+
+    def measuring(self) -> str:
+        with suppress(OSError):
+            return (self.path / "measuring").read_text(errors="replace") if self.alive() else ""
+        return ""
 
     def asked_to_stop(self) -> bool:
         return (self.path / "stop").exists()

@@ -15,7 +15,7 @@ from ..files import Files, Overlay
 from .folder import RunFolder
 from ..store import queries
 from ..store.database import Store, StoredFiles
-from ..store.rows import BlobRow, HoldoutRow, Row, SubmissionRow, pack_files
+from ..store.rows import BlobRow, EventRow, HoldoutRow, Row, SubmissionRow, pack_files
 from ..verdicts import Starter, Verdict
 
 # %% ../../nbs/10_runs/02_starter.ipynb #c67e3d02
@@ -27,6 +27,9 @@ def _rows(id: int, starter: Starter) -> list[Row]:
     status = verdict.status if starter.verdict else _UNSCORED
     about = verdict.feedback, json.dumps(verdict.metrics), index
     rows: list[Row] = [SubmissionRow(id, 0, 0, 0.0, status, verdict.score, 0.0, *about), *blobs]
+    if id == 1:
+        seen = {"noisy": starter.noisy, "about": verdict.observed.get("about", {})}
+        rows.append(EventRow(0.0, 0.0, "observed", json.dumps(seen)))
     if held := starter.holdout:
         rows.append(HoldoutRow(id, held.status, held.score, held.feedback, "{}"))
     return rows + (_rows(id + 1, starter.warm) if starter.warm else [])
@@ -56,15 +59,15 @@ def load_starter(folder: RunFolder, with_files: bool = False) -> Starter | None:
     def read(id: int) -> Starter | None:
         if not (row := store.submission(id)):
             return None
-        verdict, held = (
-            Verdict(row.score, row.feedback, json.loads(row.metrics)),
-            queries.holdout(store, id),
-        )
+        seen = json.loads(event.detail) if (event := store.last_event()) else {}
+        verdict = Verdict(row.score, row.feedback, json.loads(row.metrics), observed=seen)
+        held = queries.holdout(store, id)
         return Starter(
             store.files(row.files) if with_files else {},
             None if row.status == _UNSCORED else verdict,
             Verdict(held.score) if held else None,
             read(id + 1),
+            seen.get("noisy", False),
         )
 
     if not (folder.path / STARTER).exists():

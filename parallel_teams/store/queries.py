@@ -5,14 +5,17 @@
 # %% auto #0
 __all__ = ['last_id', 'posts', 'post_titles', 'posts_seen', 'journal', 'messages', 'message_count', 'tool_definitions',
            'last_compaction', 'messages_from', 'input_tokens', 'Used', 'used', 'heard', 'best_score_by', 'ever_stopped',
-           'scored_ids', 'first_scored', 'finalists', 'holdout', 'records_of_step']
+           'scored_ids', 'scores_of_repeats', 'finalists', 'metrics_of_scored', 'checks', 'rejections', 'holdout',
+           'records_of_step']
 
 # %% ../../nbs/02_store/03_queries.ipynb #b142fb43
 import json
+from dataclasses import astuple, replace
 from typing import Any, NamedTuple
 
 from .database import Store
 from parallel_teams.store.rows import (
+    CheckRow,
     EntryRow,
     HeardRow,
     HoldoutRow,
@@ -20,7 +23,7 @@ from parallel_teams.store.rows import (
     PostRow,
     SubmissionRow,
 )
-from ..verdicts import Direction
+from ..verdicts import Check, Direction
 
 # %% ../../nbs/02_store/03_queries.ipynb #9747c109
 def last_id(store: Store, kind: type[PostRow | EntryRow | SubmissionRow]) -> int:
@@ -113,18 +116,39 @@ def scored_ids(store: Store, agent: int) -> list[int]:
     return [id for (id,) in store.rows("SELECT id FROM scored WHERE agent = ?", [agent])]
 
 
-def first_scored(store: Store) -> dict[str, int]:
-    """The id of the first valid submission of each set of files, by their index."""
-    return dict(
-        store.rows("SELECT files, min(id) FROM submissions WHERE score IS NOT NULL GROUP BY files")
-    )
+def scores_of_repeats(store: Store) -> list[tuple[float, float]]:
+    """The lowest and highest score of each set of files that has had two different ones."""
+    query = "SELECT min(score) a, max(score) b FROM scored GROUP BY files HAVING a < b"
+    return store.rows(query)
 
 
 def finalists(store: Store, direction: Direction, count: int) -> list[SubmissionRow]:
-    """The best valid submissions that differ in their files, the best first."""
-    clauses = f"""WHERE id IN (SELECT min(id) FROM scored GROUP BY files)
-        ORDER BY score {"DESC" if direction == "max" else "ASC"}, id LIMIT ?"""
-    return store.select(SubmissionRow, clauses, count)
+    """The first submission of each set of files, the best first, with the mean of their scores."""
+    order = "DESC" if direction == "max" else "ASC"
+    query = f"""SELECT min(id), CASE min(score) WHEN max(score) THEN score ELSE avg(score) END
+        FROM scored GROUP BY files ORDER BY 2 {order}, 1 LIMIT ?"""
+    rows = ((store.submission(id), score) for id, score in store.rows(query, [count]))
+    return [replace(row, score=score) for row, score in rows if row]
+
+
+def metrics_of_scored(store: Store) -> list[tuple[str, dict[str, Any]]]:
+    """The files and the metrics of each submission that counts, oldest first."""
+    rows = store.rows("SELECT files, metrics FROM scored ORDER BY id")
+    return [(files, json.loads(metrics)) for files, metrics in rows]
+
+
+def checks(store: Store, files: str) -> list[Check]:
+    """All that are on record for the valid submissions of these files."""
+    query = """SELECT name, outcome, detail FROM checks JOIN submissions ON id = submission
+        WHERE files = ? AND score IS NOT NULL ORDER BY checks.rowid"""
+    return [Check(*row) for row in store.rows(query, [files])]
+
+
+def rejections(store: Store) -> list[tuple[SubmissionRow, Check]]:
+    """The submissions that had a score, each with the check that took it away."""
+    failed = store.select(CheckRow, "WHERE outcome = 'failed' ORDER BY rowid")
+    rows = ((store.submission(each.submission), astuple(each)[1:]) for each in failed)
+    return [(row, Check(*check)) for row, check in rows if row and row.score is not None]
 
 
 def holdout(store: Store, submission: int) -> HoldoutRow | None:

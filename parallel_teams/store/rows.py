@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['FORMAT', 'Row', 'EventRow', 'ExitRow', 'StepRow', 'MessageRow', 'ToolsetRow', 'ChargeRow', 'SubmissionRow',
-           'SupersededRow', 'HoldoutRow', 'RemeasuredRow', 'PostRow', 'ReadRow', 'EntryRow', 'HeardRow', 'BlobRow',
-           'pack_files', 'column_types', 'check_format']
+           'SupersededRow', 'CheckRow', 'HoldoutRow', 'RemeasuredRow', 'PostRow', 'ReadRow', 'EntryRow', 'HeardRow',
+           'BlobRow', 'pack_files', 'column_types', 'check_format']
 
 # %% ../../nbs/02_store/01_rows.ipynb #3e1d6b69
 import hashlib
@@ -31,7 +31,8 @@ class Row:
 class EventRow(Row):
     """The team started, is still running, ended, or is queued to go on. `time` is Unix time.
 
-    With the status `submitted`, it is a submission on its way to the verifier.
+    With the status `submitted`, it is a submission on its way to the verifier. With `measuring`,
+    it says how far the choice of the team's best has come.
     """
 
     table = "events"
@@ -131,6 +132,17 @@ class SupersededRow(Row):
 
 
 @dataclass(frozen=True)
+class CheckRow(Row):
+    """One check of the audit. If a valid submission fails one, its files no longer count."""
+
+    table = "checks"
+    submission: int
+    name: str
+    outcome: str
+    detail: str
+
+
+@dataclass(frozen=True)
 class HoldoutRow(Row):
     table = "holdouts"
     submission: int
@@ -142,7 +154,7 @@ class HoldoutRow(Row):
 
 @dataclass(frozen=True)
 class RemeasuredRow(Row):
-    """A timed task's best submission by fresh measurements, as of the submission `latest`.
+    """The best submission by fresh measurements, as of the submission `latest`.
 
     `measurement` is a `Measurement` as JSON. All is null if no finalist scored when run again.
     """
@@ -191,7 +203,7 @@ class EntryRow(Row):
 
 @dataclass(frozen=True)
 class HeardRow(Row):
-    """An agent was told of a `hint`, or of those who `joined` at a cut. `number` says which."""
+    """An agent was told of a `hint`, who `joined`, or what was `rejected`. `number` says which."""
 
     table = "heard"
     agent: int

@@ -10,7 +10,6 @@ import asyncio
 import itertools
 import os
 import pickle
-import shutil
 import signal
 import socket
 import subprocess
@@ -18,7 +17,7 @@ import tempfile
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import cloudpickle
 
@@ -145,11 +144,14 @@ class VerifierPool:
         *,
         holdout: bool = False,
         timeout: float | None = None,
-        again: bool = False,
+        **more: Any,
     ) -> tuple[Verdict, float]:
-        """The verdict, and the seconds spent waiting for a worker. `files` are read after that."""
+        """The verdict, and the seconds spent waiting for a worker. `files` are read after that.
+
+        `more` are arguments for `run_verifier`.
+        """
         async with self.resources.slot(TESTER if self._lends_cores else VERIFIER) as waited:
-            more = {"again": again, "starter": self.starter}
+            more |= {"starter": self.starter, "shared": self._copies / "shared"}
             job, tries = pickle.dumps((dict(files), holdout, more)), itertools.count()
             worker = self._idle.pop() if self._idle else await self._new_worker()
             while True:
@@ -167,7 +169,8 @@ class VerifierPool:
 
     async def _ask(self, worker: Worker, job: bytes, seconds: float) -> tuple[Verdict, float]:
         async def claim_core() -> None:
-            waits.append(await held.enter_async_context(self._core_for(worker)))
+            if not waits:
+                waits.append(await held.enter_async_context(self._core_for(worker)))
 
         waits = list[float]()
         async with AsyncExitStack() as held:
@@ -185,9 +188,9 @@ class VerifierPool:
                 if worker.healthy:
                     worker.move_to(usable_cores())
 
-    async def draw(self, files: Files) -> float | None:
-        """A new score for files that have had one."""
-        return (await self.score(files, again=True))[0].score
+    async def draw(self, files: Files, holdout: bool = False) -> Verdict:
+        """A new verdict for files that have had a score."""
+        return (await self.score(files, holdout=holdout, again=True))[0]
 
     def _try_again(self, worker: Worker, earlier_tries: int) -> bool:
         return worker.killed and (not earlier_tries or self.resources.stop_asked is not None)
@@ -224,7 +227,7 @@ class VerifierPool:
     def __exit__(self, *error: object) -> None:
         while self._idle:
             self._idle.pop().close()
-        shutil.rmtree(self._copies, ignore_errors=True)
+        remove_tree(self._copies)
 
 # %% ../../nbs/04_verifier/04_verify.ipynb #fba63bda
 def verify(

@@ -26,6 +26,7 @@ from parallel_teams.files import (
     write_files,
 )
 from ..sandboxes._base import Sandbox
+from ..task import Task
 from ..verdicts import Invalid, Verdict
 
 # %% ../../nbs/04_verifier/01_submission.ipynb #d37d88bd
@@ -116,7 +117,8 @@ class Submission:
 
     `holdout` is true only for the one held-out scoring of a team's best, which no agent sees.
     `again` says that these files have been found valid, and only a new timing is wanted. `starter`
-    is the starter's verdict, once a run has one. `claim_core` waits for the timing core.
+    is the starter's verdict, once a run has one, and `at_launch` says that this is the starter.
+    `claim_core` waits for the timing core. `shared` is a folder for all the workers of a run.
     """
 
     def __init__(
@@ -127,13 +129,24 @@ class Submission:
         *,
         again: bool = False,
         starter: Verdict | None = None,
+        at_launch: bool = False,
+        shared: Path | None = None,
         claim_core: Callable[[], None] = lambda: None,
         timeout: float | None = None,
     ) -> None:
         self.path, self.holdout, self._sandbox = path, holdout, sandbox
         self.again, self.starter, self.claim_core = again, starter, claim_core
+        self.at_launch, self.shared = at_launch, shared or path.with_name("shared")
         self.scratch, self._programs = path.with_name("scratch"), ExitStack()
         self._timeout, self._laid_out = timeout, False
+
+    @property
+    def task(self) -> Task:
+        return self._sandbox().task
+
+    def with_files(self, path: Path) -> "Submission":
+        """Another submission for the same scratch copy. `path` is a folder beside this one's."""
+        return Submission(path, self.holdout, self._sandbox, again=True, shared=self.shared)
 
     def place(self, files: Mapping[str, str | bytes | Path]) -> None:
         """Add files to the scratch copy, as text, bytes, or a file or folder to copy."""

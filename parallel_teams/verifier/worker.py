@@ -40,17 +40,20 @@ def run_verifier(
     holdout: bool,
     folder: Path,
     sandbox: Callable[[], Sandbox],
+    instead: Callable[[Submission], Verdict] | None = None,
     **more: Any,
 ) -> Verdict:
     """Lay `files` out in `folder`, in place of what it held, and score them.
 
-    `more` are the other arguments of a `Submission`.
+    The audit has its own function called `instead` of the task's. `more` are the other
+    arguments of a `Submission`.
     """
     try:
         _empty(folder)
         write_files(folder, files)
         with closing(Submission(folder, holdout, sandbox, **more)) as submission:
-            return _after_checks(as_verdict(task.verify(submission)), task.skip_checks)
+            verdict = as_verdict((instead or task.verify)(submission))
+        return _after_checks(verdict, task.skip_checks)
     except Invalid as why:
         return Verdict(status="invalid", feedback=str(why))
     except (Exception, SystemExit) as error:  # noqa: BLE001 (any fault becomes a verdict)
@@ -116,8 +119,8 @@ def encode(verdict: Verdict) -> bytes:
     if not isinstance(metrics := _plain(verdict.metrics), dict):
         metrics = {} if metrics is None else {"value": metrics}
     checks = [asdict(each) | {"detail": _text(each.detail)} for each in verdict.checks]
-    fields = vars(verdict) | {"feedback": feedback, "metrics": metrics, "checks": checks}
-    return json.dumps(fields).encode() + b"\n"
+    plain = Verdict(verdict.score, feedback, metrics, verdict.status, (), verdict.observed)
+    return json.dumps(vars(plain) | {"checks": checks}).encode() + b"\n"
 
 
 def decode(line: bytes) -> Verdict:

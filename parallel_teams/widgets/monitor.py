@@ -22,10 +22,15 @@ from ..runs import frames
 from ..runs.bracket_chart import bracket_chart
 from ..runs.charts import players, progress_chart, svg
 from ..runs.folder import RunFolder
-from ..runs.handle import limits_of, run_warnings, summary, used_of_limits
+from parallel_teams.runs.handle import (
+    isolation_note,
+    limits_of,
+    run_warnings,
+    summary,
+    used_of_limits,
+)
 from ..runs.winner import find_best, winner_card
 from ..status import Status
-from ..task import SHARED
 from . import parts
 from .advice_box import AdviceBox, Prepare
 from .controls import LABELS, Controls
@@ -110,7 +115,7 @@ def _heading(folder: RunFolder, teams: pl.DataFrame, status: str, live: bool) ->
     title = f"{teams['task'][0]}: {'stopping' if live and folder.asked_to_stop() else status}"
     limits = limits_of(folder.manifest())
     shown = teams.with_columns(unsettled_cost=0.0) if "max_cost" in limits else teams
-    facts = players(teams), summary(shown), SHARED * (teams["isolation"][0] == "shared")
+    facts = players(teams), summary(shown, folder.measuring()), isolation_note(folder.manifest())
     troubles = [] if live else [in_controls(text, LABELS) for text in run_warnings(folder)]
     return card(title, facts, *meters(teams, limits, live), *(styled("error", t) for t in troubles))
 
@@ -178,7 +183,7 @@ class Monitor:
                 self._opened_at = self.reader.team.value
             if not status.live and self._opened_at is not None:
                 if self._opened_at == self.reader.team.value and (best := find_best(folder)):
-                    self.reader.team.value = best.team
+                    self.reader.team.value = best.team or 0
                 self._opened_at = None
             events = len(folder.events())  # a short resume can come and go between two looks
             state = folder, status, events, self.tables.selected_index, self.reader.team.value

@@ -61,6 +61,21 @@ def test_a_hint_reaches_every_agent_at_its_next_step(server, task):
     assert sum("Think big." in text for text in results(run, 0, 1)) == 1
 
 
+@pytest.mark.parametrize(
+    ("answer", "result"), [("2", (5, False)), ("x", (5, False)), ("7", (7, True))]
+)
+def test_a_warm_start_is_the_result_unless_it_is_beaten(server, answer, result):
+    Path("warm/src").mkdir(parents=True)
+    Path("warm/src/answer.txt").write_text("5")
+    server.play([call("bash", command=f"echo {answer} > src/answer.txt"), call("submit")])
+    run = server.run(folder_task(), max_steps=1, start_from="warm")
+    assert (run.best.score, run.best.improved) == result
+    assert float((run.path / "best/src/answer.txt").read_text()) == result[0]
+    assert f"+{result[0]}" in run.best.patch
+    assert "What changed" in run.best.summary
+    assert main(["report", str(run.path), "--out", "report.html"]) == 0
+
+
 def test_a_run_starts_from_an_earlier_winner_and_keeps_its_lineage(server):
     server.play([call("bash", command="echo 5 > src/answer.txt; rm src/old.txt"), call("submit")])
     first = server.run(folder_task(), max_steps=1, out="first")
@@ -69,7 +84,7 @@ def test_a_run_starts_from_an_earlier_winner_and_keeps_its_lineage(server):
     second = server.run(task, max_steps=1, start_from=first, out="second")
     assert results(second)[0].startswith("Read.5\nneweranswer.txt\nsame.txt\n")
     assert "The starting files score 5." in second.transcript(0, 0)[0]["content"]
-    assert "start_from score 5, which was not beaten" in describe(second.best)
+    assert "Nothing beat start_from" in describe(second.best)
     assert "-1\n" in second.best.patch
     assert "deleted file" in second.best.patch
 

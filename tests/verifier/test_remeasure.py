@@ -1,4 +1,4 @@
-"""On a timed task, luck does not win. The noise is scripted, so no test depends on a clock."""
+"""Luck does not win. The noise is scripted, so no test depends on a clock."""
 
 import asyncio
 import json
@@ -11,7 +11,9 @@ from helpers import call, count_task, results, until
 
 import parallel_teams as pt
 from parallel_teams.runs.winner import describe
-from parallel_teams.verifier.remeasure import Finalist, remeasure
+from parallel_teams.verifier.remeasure import Final, Finalist
+
+START = {"answer.json": "[10, 0]"}
 
 
 def noisy_task(**settings):
@@ -33,7 +35,7 @@ def noisy_task(**settings):
         "timed": True,
         "direction": "min",
         "floor": 99,
-        "workspace": {"answer.json": "[10, 0]"},
+        "workspace": START,
     }
     return count_task(verify=verify, **usual | settings)
 
@@ -42,11 +44,15 @@ def submit(*answers):
     return [call("submit", answer=json.dumps(answer)) for answer in answers]
 
 
-def test_lucky_draws_win_neither_a_team_nor_the_run(server):
+def told(run):
+    return [json.loads(text.split("\n")[0]) for text in results(run)[:5]]
+
+
+@pytest.mark.parametrize("timed", [True, False], ids=["declared", "found"])
+def test_lucky_draws_win_neither_a_team_nor_the_run(server, timed):
     server.play(submit([10, 1], [10, 3], [9, 2], [10, 1], [10, 0]))
-    run = server.run(noisy_task(), teams=2, max_steps=1, max_live_agents=1)
-    told = [json.loads(text.split("\n")[0])["score"] for text in results(run)]
-    assert told == [5, 5, 9.18, 5, 10]  # the last two were not drawn again
+    run = server.run(noisy_task(timed=timed), teams=2, max_steps=1, max_live_agents=1)
+    assert (told(run)[0]["score"] == 5) == (not timed)  # only a timing is taken in pairs
 
     best, teams = run.best, run.teams
     assert (best.path / "answer.json").read_text() == "[9, 2]"
@@ -59,9 +65,10 @@ def test_lucky_draws_win_neither_a_team_nor_the_run(server):
 
 
 @pytest.mark.parametrize("answer", [[10, 1], [10, 0]], ids=["a lucky twin", "the starter"])
-def test_no_gain_is_claimed_and_no_target_met_by_luck(server, answer):
+@pytest.mark.parametrize("timed", [True, False], ids=["declared", "found"])
+def test_no_gain_is_claimed_and_no_target_met_by_luck(server, answer, timed):
     server.play(submit(answer), "Done.")
-    run = server.run(noisy_task(), max_steps=2, target=6)
+    run = server.run(noisy_task(timed=timed), max_steps=2, target=6)
     assert (run.best.improved, run.teams["steps"][0]) == (False, 2)
     assert run.best.score > 10
     assert "no gain" in describe(run.best).lower()
@@ -70,9 +77,10 @@ def test_no_gain_is_claimed_and_no_target_met_by_luck(server, answer):
 @pytest.mark.chaos
 def test_a_final_round_that_was_killed_is_held_at_the_resume(server):
     server.play(submit([9, 1]))
-    Path("gate").write_text("8")  # one live draw, five for the team and one held out come first
+    Path("gate").write_text("18")  # up to ten live draws, five for the team and one held out
     run = pt.start(noisy_task(), max_steps=1, **server.settings)
     until(Path("gate.reached").exists)
+    assert "measuring in the final round: pair" in run._repr_html_()
 
     psutil.Process(run.pid).kill()
     until(lambda: run.status == "dead")
@@ -95,10 +103,73 @@ def test_a_flaky_finalist_gives_way_and_a_steady_score_takes_few_draws():
 
     async def draw(files):
         draws.append(files)
-        return {"steady": 2.0, "starter": 1.0}.get(files, 3.0 if draws.count(files) < 2 else None)
+        flaky = 3.0 if draws.count(files) < 2 else None
+        return pt.Verdict({"steady": 2.0, "starter": 1.0}.get(files, flaky))
 
     finalists = [Finalist(3.0, lambda: "flaky"), Finalist(2.0, lambda: "steady")]
-    place, found = asyncio.run(remeasure(finalists, "starter", draw, "max", pairs=10))
-    assert (place, found.interval, found.gain_interval) == (1, (2, 2), (1, 1))
+    best, found = asyncio.run(Final(draw, "max", "starter", pairs=10).choose(lambda: finalists))
+    assert (best.files(), found.interval, found.gain_interval) == ("steady", (2, 2), (1, 1))
     assert draws.count("steady") == 1 + 3  # one round of ranking, and the fewest pairs
-    assert asyncio.run(remeasure(finalists[:1], None, draw, "max", pairs=10)) is None
+    assert asyncio.run(Final(draw, "max", None, pairs=10).choose(lambda: finalists[:1])) is None
+
+
+def test_noise_that_only_a_submission_brings_is_found(server):
+    def verify(submission):
+        if (submission.path / "answer.json").read_text() == "0":
+            return 10
+        with log.open("a") as file:
+            file.write(".")
+        return [20, 8, 11][min(log.stat().st_size - 1, 1 + log.stat().st_size % 2)]
+
+    log = Path("draws").absolute()
+    server.play(submit(1))
+    best = server.run(count_task(verify=verify, workspace={"answer.json": "0"}), max_steps=1).best
+    assert (best.improved, best.score) == (False, 9.5)
+
+
+def test_an_empty_patch_is_no_gain_even_unmeasured(server):
+    server.play(submit([10, 0]))
+    assert server.run(noisy_task(timed=False), max_steps=1, remeasure=0).best.improved is False
+
+
+def test_agents_get_ratios_that_a_busy_machine_does_not_change(server):
+    def verify(submission):
+        with log.open("a") as file:
+            file.write(".")
+        jitter = 1 + log.stat().st_size * 7 % 5 / 500
+        return json.loads((submission.path / "answer.json").read_text())[0] * jitter * load()
+
+    def load():
+        return 3 if busy.exists() else 1
+
+    def script(request):
+        busy.touch()
+        return [*submit([8, 0], [9, 0], [8, 1], [4, 0], [4, 0]), call("post", title="t", body="")]
+
+    log, busy, server.script = Path("draws").absolute(), Path("busy").absolute(), script
+    task = count_task(verify=verify, timed=True, direction="min", floor=99, workspace=START)
+    run = server.run(task, team_size=2, max_steps=1, protocol="forum", remeasure=6)
+    solo = server.run(task, max_steps=1)
+    answers = told(solo)
+    assert [each["timing"] for each in answers] == [
+        "faster",
+        "slower",
+        "unclear",
+        "faster",
+        "faster",
+    ]
+    assert [each["ratio"] for each in answers] == pytest.approx([0.8, 9 / 8, 1, 0.5, 0.4], rel=0.02)
+    assert "note" not in answers[4]
+    assert json.loads(solo.submissions["metrics"][3])["pairs"] <= 3
+    assert sorted(set(run.submissions["score"].round())) == [4, 8, 9]
+    assert run.posts["author_score"].round().to_list() == [4, 4]
+
+
+@pytest.mark.parametrize(("answer", "team"), [([8, 0], None), ([5, 1], None), ([4, 0], 0)])
+def test_a_noisy_warm_start_is_the_result_unless_it_is_clearly_beaten(server, answer, team):
+    Path("warm").mkdir()
+    Path("warm/answer.json").write_text("[5, 0]")
+    server.play(submit(answer))
+    best = server.run(noisy_task(), max_steps=1, start_from="warm").best
+    assert (best.team, best.improved) == (team, team == 0)
+    assert json.loads((best.path / "answer.json").read_text()) == (answer if team == 0 else [5, 0])
