@@ -22,6 +22,7 @@ from ..errors import Checked, SetupError, listed, unknown
 from parallel_teams.repo.checkout import (
     SUBMODULE,
     Snapshot,
+    covers,
     find_origin,
     is_under,
     tracked,
@@ -30,7 +31,7 @@ from parallel_teams.repo.checkout import (
 from ..repo.recipe import MAKEFILES
 from ..repo.scores import is_timing_tool
 from ..repo.setup import Choices
-from ..repo.task import RepoTask, covers, is_grading
+from ..repo.task import RepoTask, is_grading
 from ..repo.verifier import Commands, Hidden, RepoVerifier
 from ..task import OneOrMore, Task, Text
 from ..task_files import expand_requirements, read_text, read_toml, walk
