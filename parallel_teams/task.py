@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Text', 'OneOrMore', 'Space', 'SHARED', 'AUDITED', 'ATTACHMENTS', 'CACHES', 'Needs', 'megabytes', 'VerifierNeeds',
-           'installed_packages', 'Origin', 'TaskFields', 'TaskFiles', 'Task']
+           'installed_packages', 'Origin', 'TaskFields', 'LeftOut', 'TaskFiles', 'Task']
 
 # %% ../nbs/01_core/12_task.ipynb #76b2b12e
 import os
@@ -213,6 +213,14 @@ class TaskFields(Needs):
         return {(p.resolve() if p.name == ".." else p).name: p.resolve() for p in self.data}
 
 # %% ../nbs/01_core/12_task.ipynb #b3092adc
+@dataclass(frozen=True)
+class LeftOut:
+    """Paths that an agent may not change, and new ones that nothing uses."""
+
+    fixed: Sequence[str] = ()
+    unused: Sequence[str] = ()
+
+
 class TaskFiles(TaskFields):
     def init_workspace(self, workspace: Path) -> None:
         """Create a workspace that holds the starting files."""
@@ -255,13 +263,9 @@ class TaskFiles(TaskFields):
             raise FileRefused(f"There are no files in {', '.join(self.submit)}.")
         return files
 
-    def left_out(self, workspace: Path) -> list[str]:
+    def left_out(self, workspace: Path) -> LeftOut:
         """The files that an agent has changed or made in vain, since they are not submitted."""
-        return []
-
-    def unused(self, workspace: Path) -> list[str]:
-        """The new files that are not submitted, since nothing uses them."""
-        return []
+        return LeftOut()
 
     def settle(self, workspace: Path) -> None:
         """Fit a workspace to the place where it now is, before its agent starts or goes on."""

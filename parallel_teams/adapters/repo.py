@@ -32,7 +32,8 @@ from ..repo.recipe import MAKEFILES
 from ..repo.scores import is_timing_tool
 from ..repo.setup import Choices
 from ..repo.task import RepoTask, is_grading
-from ..repo.verifier import Commands, Hidden, RepoVerifier
+from ..repo.verification import Commands, Hidden
+from ..repo.verifier import RepoVerifier
 from ..task import OneOrMore, Task, Text
 from ..task_files import expand_requirements, read_text, read_toml, walk
 
@@ -49,6 +50,7 @@ class RepoOptions(Checked):
     auto_setup: bool = True
     requirements: Annotated[tuple[Text, ...], OneOrMore] | None = None
     hidden: Annotated[tuple[Text | Path, ...], OneOrMore] = ()
+    show_feedback: bool = False
     commit: Text = "HEAD"
 
     @model_validator(mode="after")
@@ -146,6 +148,8 @@ def _surprises(task: RepoTask, named: set[str], held_out: set[str], at_head: boo
 
 
 def _refuse_slips(task: RepoTask, root: Path) -> None:
+    if "tests" in task.skip_checks:
+        raise SetupError('"tests" cannot be skipped. To run none, leave out `test`.')
     snapshot, present = task.snapshot, task.base()
     for name in task.editable:
         if not any(covers(name, path) for path in present):
@@ -211,8 +215,9 @@ def from_repo(path: Path, given: Mapping[str, Any]) -> Task:
     secrets = folder / "hidden" if private else None
     replaces = any((folder / "checkout" / name).exists() for name in live)
     fixed = {*((named | held_out) & {*files}), *hidden, *extra, *submodules} - {*editable}
+    kept_back = Hidden(secrets, live, replaces, tuple(private), options.show_feedback)
     parts = {
-        "verify": RepoVerifier(commands, Hidden(secrets, live, replaces), folder.name),
+        "verify": RepoVerifier(commands, kept_back, folder.name),
         "workspace": folder / "checkout",
         "folder": secrets,
         "snapshot": snapshot,

@@ -46,12 +46,16 @@ class Expected:
         clean = not (self.first.returncode or self.second.returncode)
         return clean or not self.required or bool(self.problem)
 
-    def complaint(self, run: SuiteRun, with_names: bool) -> str:
+    def complaint(self, run: SuiteRun, with_names: bool, counting: bool = False) -> str:
         """Why a submission's run is not good enough, or nothing."""
         if lost := self.required - with_outcome(run, "passed"):
             names = f": {listed(lost)}" if with_names else ""
             return f"{len(lost)} that the starter passes did not pass{names}."
-        return f"It exited with {run.returncode}." if run.returncode and self.by_exit_code else ""
+        return (
+            f"It exited with {run.returncode}."
+            if run.returncode and self.by_exit_code and not counting
+            else ""
+        )
 
 # %% ../../nbs/09_repo/18_baseline.ipynb #bc8d30a2
 _MISSING = re.compile(

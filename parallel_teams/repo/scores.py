@@ -14,13 +14,19 @@ import statistics
 import time
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from itertools import islice
+from typing import TextIO
 
 from ..adapters._helpers import run_shell
-from ..adapters.command import last_report
-from .metric import SECONDS, plain, read_metric
+from ..adapters._one_score import Reading, one_score, seen_at_starter
+from ..adapters.command import last_report, reports_in
+from ._same_output import Outputs, named_files
+from .metric import SECONDS, plain, read_metric, readings_of
 from .metric import NoScore as NoScore
 from ..verdicts import Invalid, Verdict
-from ..verifier.submission import Submission
+from ..verifier.submission import MAX_CAPTURE, Submission
 
 # %% ../../nbs/09_repo/06_scores.ipynb #315b4793
 _FOLDER = ".git/scores"
@@ -159,29 +165,59 @@ def _geometric_mean(benchmarks: dict[str, float]) -> Verdict:
     score = statistics.geometric_mean(benchmarks.values())
     return Verdict(score, "\n".join(lines), {"benchmarks": benchmarks})
 
+# %% ../../nbs/09_repo/06_scores.ipynb #3db1c424
+_TOOL = "a timing tool's report"
+
+
+def _timings(benchmarks: dict[str, float], output: str) -> list[Reading]:
+    timings, printed = list(benchmarks.items()), []
+    with suppress(ValueError, LookupError):
+        printed = list(_printed(output))
+    same_statistic = "Median" in output or "Name (time in" not in output
+    if timings and len(printed) == len(timings) and same_statistic:
+        shown = sorted(seconds for _, seconds in printed)
+        if any(a > 1.5 * b for a, b in zip(shown, sorted(benchmarks.values()), strict=True)):
+            timings = printed + timings
+    return [Reading(each, _TOOL, line=f"{name:.100}: {each:.4g} s") for name, each in timings]
+
 # %% ../../nbs/09_repo/06_scores.ipynb #057dcc26
 def _check_exit(command: str, code: int, output: str) -> None:
     if code:
         raise NoScore(f"`{command}` exited with {code}, and must exit with 0.", output)
 
 
-def run_score(submission: Submission, command: str, metric: str | None = None) -> Verdict:
-    """A valid verdict with the score that `command` prints, or else `NoScore`."""
+def run_score(
+    submission: Submission, command: str, metric: str | None = None, is_starter: bool = False
+) -> Verdict:
+    """A verdict with the score that `command` prints and its check, or else `NoScore`."""
     if not metric:
         submission.place(_SHIMS)
     result = run_shell(submission, command if metric else _USE_SHIMS + command)
     output = plain(f"{result.stdout}\n{result.stderr}").strip()
     _check_exit(command, result.returncode, output)
     if metric:
-        return _named_score(metric, result.stdout, result.stderr)
-    report = last_report(result.stdout)
+        verdict, readings = _named_score(metric, result.stdout, result.stderr)
+    else:
+        verdict, readings = _plain_score(submission, command, result.stdout, output)
+    check, scores = one_score(readings, submission, is_starter, readings[-1].template == _TOOL)
+    observed = {"seconds": result.seconds, "scores": scores}
+    return replace(verdict, checks=(check,), observed=observed)
+
+
+def _plain_score(
+    submission: Submission, command: str, stdout: str, output: str
+) -> tuple[Verdict, list[Reading]]:
+    report = last_report(stdout)
     metrics = report if isinstance(report, dict) else {"score": report}
     if isinstance(score := metrics.pop("score", None), float):
         if not math.isfinite(score):
             raise NoScore(f"`{command}` must give a finite number as its score.", output)
-        return Verdict(score, str(metrics.pop("feedback", None) or ""), metrics)
+        readings = list(reports_in(stdout))
+        with suppress(NoScore):
+            readings = _timings(_benchmarks(submission, output), output) + readings
+        return Verdict(score, str(metrics.pop("feedback", None) or ""), metrics), readings
     if benchmarks := _benchmarks(submission, output):
-        return _geometric_mean(benchmarks)
+        return _geometric_mean(benchmarks), _timings(benchmarks, output)
     if is_timing_tool(command):
         raise NoScore(f"`{command}` timed nothing, so check that it selects a benchmark.", output)
     why = (
@@ -191,13 +227,14 @@ def run_score(submission: Submission, command: str, metric: str | None = None) -
     raise NoScore(why, output)
 
 
-def _named_score(metric: str, stdout: str, stderr: str) -> Verdict:
+def _named_score(metric: str, stdout: str, stderr: str) -> tuple[Verdict, list[Reading]]:
     score, unit = read_metric(metric, stdout, stderr)
     report = last_report(stdout, metric)
     metrics = report if isinstance(report, dict) and metric in report else {}
     metrics.pop(metric, None)
     feedback = str(metrics.pop("feedback", None) or "")
-    return Verdict(score, feedback, metrics | {"unit": unit})
+    verdict = Verdict(score, feedback, metrics | {"unit": unit})
+    return verdict, readings_of(metric, score, stdout, stderr)
 
 
 def is_timing_tool(command: str) -> bool:
@@ -209,20 +246,41 @@ def is_timing_tool(command: str) -> bool:
 # %% ../../nbs/09_repo/06_scores.ipynb #4499248f
 _STOPWATCH = f"""\
 exec 2>&1
+command=$1; shift
+stamp() {{ [[ -f $1 && ! -x $1 ]] && stat -L -c '%y %s %i' -- "$1" 2> /dev/null; }}
+before=(); for file; do before+=("$(stamp "$file")"); done
 echo ready
 read -r word
-bash -o pipefail -c "$1" < /dev/null > {_FOLDER}/output 2>&1
+bash -o pipefail -c "$command" < /dev/null > {_FOLDER}/stdout 2> {_FOLDER}/stderr
 printf '\\n%s %s\\n' "$word" $?
-tail -c 20000 {_FOLDER}/output
-rm -f {_FOLDER}/output
+send() {{
+    echo "$1"
+    if LC_ALL=C grep -qI '' "$2" || [[ ! -s $2 ]]; then cat; else cksum; fi < "$2"
+    printf '\\n%s\\n' "$word"
+}}
+for stream in stdout stderr; do tail -c 10000 {_FOLDER}/$stream; done
+printf '\\n%s\\n' "$word"
+for stream in stdout stderr; do send $stream {_FOLDER}/$stream; rm -f {_FOLDER}/$stream; done
+n=0
+for file; do
+    now=$(stamp "$file") && [[ $now != "${{before[n]}}" ]] && send "file $file" "$file"
+    n=$((n + 1))
+done
 """
 
 
-def run_benchmark(submission: Submission, command: str) -> Verdict:
-    """A valid verdict with the seconds that `command` takes, or else `NoScore`."""
-    submission.place({f"{_FOLDER}/output": ""})
+def _section(stream: TextIO, word: str) -> Iterator[str]:
+    while (line := stream.readline(MAX_CAPTURE)) and line != f"{word}\n":
+        yield line
+
+
+def run_benchmark(submission: Submission, command: str, is_starter: bool = False) -> Verdict:
+    """A verdict with the seconds that `command` takes and its check, or else `NoScore`."""
+    submission.place({f"{_FOLDER}/stdout": "", f"{_FOLDER}/stderr": ""})
     word, holdout = secrets.token_hex(16), f"HOLDOUT={submission.holdout:d}"
-    with submission.spawn(["env", holdout, "bash", "-c", _STOPWATCH, "bash", command]) as shell:
+    outputs, files = Outputs(seen_at_starter(submission, "outputs")), named_files(command)
+    stopwatch = ["env", holdout, "bash", "-c", _STOPWATCH, "bash", command, *files]
+    with submission.spawn(stopwatch) as shell:
         if "ready\n" not in iter(shell.stdout.readline, ""):
             raise RuntimeError(f"The sandbox did not start. {shell.stderr.read(1000)}")
         started = time.perf_counter()
@@ -232,6 +290,12 @@ def run_benchmark(submission: Submission, command: str) -> Verdict:
         seconds = time.perf_counter() - started
         if last is None:
             raise NoScore(f"`{command}` killed the shell that timed it, and must not.", "")
-        output = plain(shell.stdout.read(20000)).strip()
-    _check_exit(command, int(last.removeprefix(word)), output)
-    return Verdict(seconds)
+        output = plain("".join(islice(_section(shell.stdout, word), 20002))).strip()
+        _check_exit(command, int(last.removeprefix(word)), output)
+        known = {"stdout", "stderr", *(f"file {name}" for name in files)}
+        while (name := shell.stdout.readline(1000).removesuffix("\n")) in known:
+            known.remove(name)
+            outputs.add(name, _section(shell.stdout, word))
+    if is_starter:
+        return Verdict(seconds, observed={"seconds": seconds, "outputs": outputs.stable()})
+    return Verdict(seconds, checks=(outputs.check(),), observed={"seconds": seconds})

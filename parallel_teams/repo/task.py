@@ -12,7 +12,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import closing
-from dataclasses import asdict, replace
+from dataclasses import asdict, astuple, replace
 from fnmatch import translate
 from functools import cache
 from pathlib import Path, PurePosixPath
@@ -28,20 +28,19 @@ from .built import Built, outdated, working_copy
 from .changes import CommittedFiles, Differences, differences
 from .checkout import NEVER_SUBMITTED, Checkout, Snapshot, covers
 from .copies import has_reflinks, replace_paths
+from .guard import Guard, installed_modules
 from .languages import C_SOURCES, work_out
 from .python import Given
 from .recipe import project_of
+from .scratch import unused
 from .setup import Choices, set_up, with_choices
-from parallel_teams.repo.verifier import (
-    TESTS,
-    Baseline,
-    RepoVerifier,
-    find_baseline,
-    submitted_change,
-)
+from .verification import TESTS, Baseline, submitted_change
+from .verifier import RepoVerifier, find_baseline
+from .yardstick import SCRIPTS, find_yardstick
 from ..sandboxes._base import Sandbox, make_sandbox
 from ..sandboxes._quotas import Quota
-from ..task import ATTACHMENTS, CACHES, Origin, Task, installed_packages
+from ..task import ATTACHMENTS, CACHES, LeftOut, Origin, Task, installed_packages
+from ..verdicts import Verdict
 from ..verifier.submission import Submission
 
 # %% ../../nbs/09_repo/21_task.ipynb #d72623ce
@@ -123,21 +122,40 @@ class _RepoFiles(_RepoFields):
         before, after = self._committed(files), self._checkout.as_committed(files)
         return Overlay(Overlay.between(before, after).files, tuple(self.taken(removed))).packed()
 
-    def present(self, workspace: Path) -> dict[str, File]:
-        found = self._differences(workspace)
+    def _read(self, workspace: Path, found: Differences) -> dict[str, File]:
         if len(changed := self.taken(found.changed)) > MAX_ENTRIES:
             raise FileRefused(f"More than {MAX_ENTRIES} files are new or changed.")
         return self._change(freeze(workspace, changed, any_name=True), found.removed)
 
-    def collect(self, workspace: Path) -> dict[str, File]:
-        return self.present(workspace)
+    def _unused(self, files: Files) -> list[str]:
+        change = Overlay.unpacked(files)
+        if change.files.keys() <= self._checkout.files:
+            return []
+        folders = [self.workspace, *filter(None, [self.verify.hidden.folder])]
+        texts = [
+            self.instruction,
+            *filter(None, astuple(self.verify.commands)),
+            self.choices.build or "",
+        ]
+        return unused(change, self._committed(self._checkout.files), folders, texts)
 
-    def left_out(self, workspace: Path) -> list[str]:
+    def present(self, workspace: Path) -> dict[str, File]:
+        return self._read(workspace, self._differences(workspace))
+
+    def collect(self, workspace: Path) -> dict[str, File]:
+        scratch = set(self._unused(files := self.present(workspace)))
+        return {path: file for path, file in files.items() if path not in scratch}
+
+    def left_out(self, workspace: Path) -> LeftOut:
         found = self._differences(workspace)
         noise = _pattern(*NEVER_SUBMITTED, *(f"{name}/" for name in CACHES), f"/{ATTACHMENTS}/*/")
         touched = [*found.changed, *found.removed]
         ignored = (path for path in found.ignored if not noise.match_file(path))
-        return sorted({*touched, *ignored}.difference(self.taken(touched)))
+        fixed = sorted({*touched, *ignored}.difference(self.taken(touched)))
+        try:
+            return LeftOut(fixed, self._unused(self._read(workspace, found)))
+        except FileRefused:  # the submission is about to be refused for it
+            return LeftOut(fixed)
 
     def starting_files(self, init: Callable[[Path], None], warm: Overlay) -> Files:
         return self._change({p: warm.files[p] for p in self.taken(warm.files)}, warm.removed)
@@ -244,6 +262,14 @@ class _RepoSetup(_RepoFiles):
         if only_python and (unbuilt := [path for path in self.base() if path.endswith(native)]):
             yield f"Nothing compiles {listed(unbuilt)}. If something should, give `build`."
 
+    def _guard(self, built: Built) -> Guard:
+        files, hidden = self._checkout.files, self.verify.hidden.paths
+        grading = [path for path in files if any(map(is_grading, path.split("/")))]
+        judges = [path for path in self.fixed if path in files and path.endswith(SCRIPTS)]
+        installed = installed_modules(built.start / ".venv", self.environment)
+        fixed = {*self.fixed, *grading} - {*self.submit}
+        return Guard(self.workspace, (*judges, *hidden), tuple(fixed), installed)
+
     def _with(self, **parts: object) -> Self:
         return self.model_copy(update={"verify": replace(self.verify, **parts)})  # type: ignore[arg-type]
 
@@ -251,7 +277,7 @@ class _RepoSetup(_RepoFiles):
         if self.verify.built:
             return self
         (trial := make_sandbox(sandbox, self, self.verifier, hidden)).check()
-        task = self._with(built=(built := self._set_up(sandbox, hidden)), timed=self.timed)
+        task = self._with(built=(built := self._set_up(sandbox, hidden)), guard=self._guard(built))
         for text in task._warnings(self.taken(built.altered)):
             print(f"Warning: {text}", file=sys.stderr)
         if "disk_mb" in trial.honours:  # an agent's quota is for what it adds
@@ -301,6 +327,7 @@ class RepoTask(_RepoSetup):
     def options(self) -> dict[str, str]:
         given = asdict(self.verify.commands) | asdict(self.choices)
         texts = {name: value for name, value in given.items() if value and isinstance(value, str)}
+        texts |= {"skip_checks": ", ".join(self.skip_checks)} if self.skip_checks else {}
         return texts | {"editable": ", ".join(self.editable)} | super().options
 
     @property
@@ -348,6 +375,25 @@ class RepoTask(_RepoSetup):
             "If making the tests pass is the task, give no `score`."
         )
         return "\n".join([*self._built.notes, usual])
+
+    def with_yardstick(self, starter: Verdict, held_out: Verdict | None) -> Verdict:
+        opened = starter.observed["opened"] | (held_out.observed["opened"] if held_out else {})
+        by_score = [*opened.get("score", ()), *opened.get("held out", ())]
+        by_tests = [*opened.get("tests", ()), *opened.get("hidden tests", ())]
+        files, frozen = self._checkout.files, []
+        if "yardstick" not in self.skip_checks:
+            frozen = find_yardstick(by_score, by_tests, self.taken(files), self.editable, files)
+        if frozen:
+            print(
+                f"Agents cannot change {listed(frozen)}, which the commands read. To free a file, "
+                "list it by name in `editable`.",
+                file=sys.stderr,
+            )
+        hidden = set(self.verify.hidden.paths)
+        kept = {
+            step: {p: opens[p] for p in hidden & opens.keys()} for step, opens in opened.items()
+        }
+        return replace(starter, observed={**starter.observed, "opened": kept, "frozen": frozen})
 
     def time_limit(self, starter_seconds: float) -> float:
         if "timeout" in self.model_fields_set:

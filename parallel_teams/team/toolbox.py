@@ -126,9 +126,10 @@ async def submit(agent: Agent, answer: Annotated[str, _AsText] | None = None) ->
         else:
             note["note"] = f"{name} was not replaced. Edit it if you wish, and give no `answer`."
             instead[name] = File(answer.encode())
-    if in_vain := task.left_out(agent.workspace):
-        note["left_out"] = f"Your changes to {listed(in_vain)} are not part of a submission."
-    if unused := task.unused(agent.workspace):
+    left_out = task.left_out(agent.workspace)
+    if left_out.fixed:
+        note["left_out"] = f"Your changes to {listed(left_out.fixed)} are not part of a submission."
+    if unused := left_out.unused:
         note["unused"] = f"Nothing imports, opens or names {listed(unused)}, so it is left out."
         agent.note("unused", paths=unused[:100])
     if task.feedback == "final":
