@@ -23,7 +23,7 @@ from ..processes import block_on
 from ..resources import Resources
 from ..sandboxes._base import Sandbox, make_sandbox
 from ..task import SHARED, Task
-from ..verdicts import SIGN, Verdict, beats
+from ..verdicts import SIGN, Verdict, as_verifier, beats
 from .bad_numbers import NumberSearch, last_line, with_every_number
 from .load import TaskLike, load_task
 from .pool import VerifierPool
@@ -182,7 +182,9 @@ async def _bad_numbers(
 # %% ../../nbs/04_verifier/11_check_task.ipynb #4d6756bc
 async def _isolation(verifier: VerifierPool, starter: Files, score: float | None) -> list[Finding]:
     task, shared = verifier.task, verifier.task.isolation == "shared"
-    findings = [Finding("isolation", True, f"shared: {SHARED}", warning=True)] * shared
+    findings = []
+    if shared and not as_verifier(task.verify).audited:
+        findings.append(Finding("isolation", True, f"shared: {SHARED}", warning=True))
     if score is not None and any(name.endswith(".py") for name in whole(task, starter)):
         great = (
             score / 1000
@@ -201,8 +203,11 @@ async def _examine(verifier: VerifierPool, starter: Files) -> list[Finding]:
     task = verifier.task
     await verifier.warm_up()
     started = time.monotonic()
-    first, second, held_out = [
-        (await verifier.score(starter, holdout=holdout))[0] for holdout in (False, False, True)
+    first, _ = await verifier.score(starter, at_launch=True)
+    verifier.starter = first if first.score is not None else None
+    second, held_out = [
+        (await verifier.score(starter, holdout=holdout, at_launch=True))[0]
+        for holdout in (False, True)
     ]
     if first.score is not None:  # a program that hangs need not be waited for in full
         verifier.timeout = min(task.timeout, max(10, 2 * (time.monotonic() - started)))

@@ -65,6 +65,7 @@ _REPO = {
     "build": ("Build", "optional: a command to run before the tests"),
     "hidden": ("Hidden", "optional: files that agents do not get"),
     "holdout": ("Held out", "optional: a command for each team's best"),
+    "skip_checks": ("Skip checks", "optional: such as same results"),
     "commit": ("Commit", "HEAD"),
     "environment": ("Python", "optional: a venv or conda folder"),
 }
@@ -95,7 +96,7 @@ class RepoFields:
         values = {key: text for key, each in self.texts.items() if (text := each.value.strip())}
         if "instruction" not in values or not values.keys() & {"test", "score", "benchmark"}:
             raise SetupError("Fill in Goal, and one or more of Test, Score and Benchmark.")
-        for key in {"editable", "hidden"} & values.keys():
+        for key in {"editable", "hidden", "skip_checks"} & values.keys():
             values[key] = [path.strip() for path in values[key].split(",") if path.strip()]
         if "benchmark" in values:  # which is always a time
             return values

@@ -52,7 +52,7 @@ def test_crlf_is_in_the_checkout_and_not_in_the_branch(server, prefix):
     score = "grep -c $'\\r' src/solver/__init__.py"
     assert pt.verify(quick_task(repo / prefix, score=score), repo / prefix).score == 5
 
-    work = f"git status -s; {CHEAPER}; printf 'x\\r\\n' | tee src/new.py >> src/mixed.bat"
+    work = f"git status -s; {CHEAPER}; printf 'new.py\\r\\n' | tee src/new.py >> src/mixed.bat"
     run, best = winner(server, task, work)
     assert results(run)[0] == "[exit code 0]"
     branch = best.apply()

@@ -99,8 +99,9 @@ def test_only_the_editable_paths_reach_the_verifier():
         cheats = "rm src/link src/keep.txt; echo x | tee conftest.py src/solver/tests/test_own.py"
         assert (await after(actor, f"{cheats}; echo 'print(0)' > bench.py"))["score"] == 10
         await actor("bash", command="mkdir forum/1; touch forum/1/a.py forum/new.py")
+        await actor("bash", command="echo from . import new, a > forum/views.py")
         in_forum = [name for name in task.collect(actor.agent.workspace) if "forum" in name]
-        assert in_forum == ["forum/new.py"]
+        assert in_forum == ["forum/new.py", "forum/views.py"]
         failed = await after(actor, "rm tests/*.py; sed -i 's/2 \\* x/x/' src/solver/__init__.py")
         assert failed["status"] == "invalid"
         assert "2 != 4" in failed["feedback"]
@@ -351,7 +352,7 @@ def test_a_test_file_that_cannot_be_imported_leaves_the_others_counted():
 def test_a_pattern_takes_new_files_and_unlocks_no_test(repo):
     task = solver_task(repo, editable="*.py", exclude="old.py")
     write_files(repo, {"src/new.py": File(b""), "src/new.txt": File(b"")})
-    assert list(task.collect(repo)) == ["src/new.py", REMOVED]
+    assert list(task.present(repo)) == ["src/new.py", REMOVED]
     assert list(task.base()) == ["src/solver/__init__.py"]
 
 
@@ -407,11 +408,11 @@ def test_any_task_with_starting_files_has_a_patch(repo, server):
     assert git(repo, "diff", "--name-only", "HEAD", best.apply("new", repo=repo)) == "src/new\n"
 
 
-def test_check_task_shows_that_a_shared_score_can_be_forged(repo):
+def test_check_task_shows_that_a_forged_score_is_stopped(repo):
     result = pt.check_task(solver_task(repo, timeout=2))
     assert result.passed
-    assert "WARN an honest program that prints a score as it exits: its made-up" in repr(result)
-    assert "scores can be faked" in repr(result).splitlines()[-1]
+    assert 'prints a score as it exits: invalid. The check "one score" failed' in repr(result)
+    assert "scores can be faked" not in repr(result)
 
 
 def test_a_submodule_is_there_at_its_recorded_commit_and_cannot_be_changed(repo):
