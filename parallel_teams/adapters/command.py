@@ -9,17 +9,25 @@ __all__ = ['last_report', 'reports_in', 'Command', 'recognises', 'load']
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
-from ._helpers import grader_failed, has_setting, private_files, run_shell
+from ._guard import guarded
+from parallel_teams.adapters._helpers import (
+    grader_failed,
+    has_setting,
+    private_files,
+    run_shell,
+    withheld,
+)
 from ._one_score import Reading, counters_in, one_score, reading_at
 from .folder import from_toml
 from ..errors import SetupError
 from ..task import Task
 from ..task_files import read_toml
-from ..verdicts import Verdict
-from ..verifier.submission import Submission
+from ..verdicts import Verdict, Verifier
+from ..verifier.submission import Result, Submission
 
 # %% ../../nbs/08_adapters/03_command.ipynb #0917f8a5
 def _last_result(text: str, metric: str) -> dict[str, object] | None:
@@ -68,30 +76,48 @@ def reports_in(output: str, metric: str = "score") -> Iterator[Reading]:
 
 # %% ../../nbs/08_adapters/03_command.ipynb #e464d132
 @dataclass(frozen=True)
-class Command:
+class Command(Verifier):
     command: str
     metric: str
     files: Mapping[str, Path]
+    show_feedback: bool = False
+    audited = True
+
+    @cached_property
+    def reads_holdout(self) -> bool:
+        in_files = (b"HOLDOUT" in file.read_bytes() for file in self.files.values())
+        return "HOLDOUT" in self.command or any(in_files)
 
     def __call__(self, submission: Submission) -> Verdict:
         submission.place(self.files)
         result = run_shell(submission, self.command)
+        verdict = self._read(result, submission)
+        observed = {"seconds": result.seconds, "reads_holdout": self.reads_holdout}
+        if verdict.score is None:
+            return replace(verdict, observed=observed)
+        is_starter = submission.starter is None or submission.at_launch
+        readings = list(reports_in(result.stdout, self.metric)) or [Reading(verdict.score)]
+        check, scores = one_score(readings, submission, is_starter)
+        verdict = replace(verdict, checks=(check,), observed=observed | {"scores": scores})
+        return guarded(verdict, submission, self.files)
+
+    def _read(self, result: Result, submission: Submission) -> Verdict:
         if result.returncode:
             return grader_failed(f"The grader failed, with exit code {result.returncode}.", result)
         report = last_report(result.stdout, self.metric)
         metrics = report if isinstance(report, dict) else {self.metric: report}
         score, feedback = metrics.pop(self.metric, None), str(metrics.pop("feedback", None) or "")
-        if not isinstance(score, float):
+        if isinstance(score, float):
+            verdict, ours = Verdict(score, feedback, metrics), ""
+        elif feedback:
+            verdict, ours = grader_failed(feedback, result), "The grader turned the answer down."
+        else:
             why = (
                 f'The grader ended on neither a number nor JSON with a number "{self.metric}". '
                 "A number after a JSON result does not count."
             )
-            return grader_failed(feedback or why, result)
-        is_starter = submission.starter is None or submission.at_launch
-        readings = list(reports_in(result.stdout, self.metric))
-        check, scores = one_score(readings, submission, is_starter)
-        observed = {"seconds": result.seconds, "scores": scores}
-        return Verdict(score, feedback, metrics, checks=(check,), observed=observed)
+            return grader_failed(why, result)
+        return verdict if self.show_feedback else withheld(verdict, ours, submission)
 
 # %% ../../nbs/08_adapters/03_command.ipynb #11a9f3b4
 def recognises(path: Path) -> bool:
@@ -104,6 +130,8 @@ def load(path: Path) -> Task:
     for key, value in {"command": command, "metric": metric}.items():
         if not isinstance(value, str) or not value.strip():
             raise SetupError(f'{toml}: {key} is {value!r}. Write it as text: {key} = "...".')
+    if not isinstance(show := settings.pop("show_feedback", False), bool):
+        raise SetupError(f"{toml}: show_feedback is {show!r}. Write true or false, without quotes.")
     task = from_toml(path, settings, verify=Command(command, metric, {}), isolation="shared")
     public = [path / name for name in ("task.toml", "instruction.md", "workspace", *task.mounts)]
     files = private_files(path, task.submit, [*public, *task.mounts.values()])
@@ -113,4 +141,4 @@ def load(path: Path) -> Task:
         script = name.endswith(".sh") or (b"#!" in first[:5] and f"./{name}" in command)
         if script and (first.endswith(b"\r\n") or first.startswith(b"\xef\xbb\xbf")):
             raise SetupError(f"A shell cannot run {file}. Save it with LF line ends and no BOM.")
-    return task.model_copy(update={"verify": Command(command, metric, files)})
+    return task.model_copy(update={"verify": Command(command, metric, files, show)})

@@ -10,16 +10,17 @@ import hashlib
 import json
 import re
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import BaseModel, PositiveFloat, PositiveInt, ValidationError
 
+from ._helpers import withheld
 from ..errors import SetupError
 from ..task import Task, megabytes
 from ..task_files import read_config, read_text
-from ..verdicts import Invalid, Verdict, Verifier
+from ..verdicts import Verdict, Verifier
 from ..verifier.submission import Submission
 
 # %% ../../nbs/08_adapters/06_edgebench.ipynb #6cb05741
@@ -70,6 +71,7 @@ class Judge(Verifier):
     seconds: float
     all_must_pass: bool
     by_pass_rate: bool = False
+    show_feedback: bool = field(default=False, repr=False)  # it counts among the task's options
 
     @property
     def fingerprint(self) -> str:
@@ -88,11 +90,19 @@ class Judge(Verifier):
         lines = (": ".join(str(t[key]) for key in keys if t.get(key)) for t in result.tests)
         feedback, rate = "\n".join([str(result.summary or ""), *lines]).strip(), result.rate
         score = rate if self.by_pass_rate else result.score
+        why = ""
         if not result.valid or score is None:
-            raise Invalid(f"The judge gave no score.\n{feedback}")
-        if self.all_must_pass and not self.by_pass_rate and rate is not None and rate < 1:
-            raise Invalid(f"A score counts only when every test passes.\n{feedback}")
-        return Verdict(score, feedback, {"pass_rate": rate, "metrics": result.metrics})
+            why = "The judge gave no score.\n"
+        elif self.all_must_pass and not self.by_pass_rate and rate is not None and rate < 1:
+            why = "A score counts only when every test passes.\n"
+        metrics = {"pass_rate": rate, "metrics": result.metrics}
+        verdict = Verdict(score, feedback, metrics)
+        if why:
+            verdict = Verdict(None, why + feedback, metrics, "invalid")
+        share = f"{rate:.1%} of the tests pass." if rate is not None and 0 <= rate <= 1 else ""
+        return (
+            verdict if self.show_feedback else withheld(verdict, (why + share).strip(), submission)
+        )
 
 # %% ../../nbs/08_adapters/06_edgebench.ipynb #634a38ef
 class _ImageSpec(BaseModel):
@@ -160,6 +170,7 @@ def load(
     network: bool = False,
     floor: float | None = None,
     by_pass_rate: bool = False,
+    show_feedback: bool = False,
 ) -> Task:
     spec = read_config(path, _TaskSpec)
     benchmark = read_config(path.with_name("BENCHMARK.yaml"), _Benchmark)
@@ -172,7 +183,9 @@ def load(
     settings = {
         "name": spec.task_id,
         "instruction": spec.work.agent_query,
-        "verify": Judge(judge.eval_cmd, judge.eval_timeout, all_must_pass, by_pass_rate),
+        "verify": Judge(
+            judge.eval_cmd, judge.eval_timeout, all_must_pass, by_pass_rate, show_feedback
+        ),
         "timeout": judge.eval_timeout + 300,
         "direction": "max" if by_pass_rate else judge.score_direction[:3],
         **({} if floor is None else {"floor": floor}),

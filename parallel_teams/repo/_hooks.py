@@ -11,7 +11,7 @@ import shlex
 from pathlib import Path
 
 from ..files import File
-from . import _python_hook
+from . import _planted, _python_hook
 
 # %% ../../nbs/09_repo/02_hooks.ipynb #d3d150a5
 _START = r"""#!/usr/bin/env bash
@@ -111,7 +111,8 @@ if [[ " $* " == *" --test "* && $(node --help) == *--test-reporter-destination* 
     fi
     [[ "$NODE_OPTIONS $*" == *-destination* ]] || flags+=(--test-reporter-destination=stdout)
     unset PARALLEL_TEAMS_REPORTS
-    [[ $NODE_OPTIONS == *--test-reporter* ]] || exec node "${flags[@]}" "$@"
+    [[ $NODE_OPTIONS == *--test-reporter* ]] ||
+        PARALLEL_TEAMS_PLANTED=$reports exec node --require="$hooks/planted.cjs" "${flags[@]}" "$@"
 elif [[ $NODE_OPTIONS != *preload.cjs* ]]; then
     export NODE_OPTIONS="--require \"$hooks/preload.cjs\" $NODE_OPTIONS"
 fi
@@ -144,9 +145,68 @@ module.exports = async function* (events) {
 };
 """
 
+# %% ../../nbs/09_repo/02_hooks.ipynb #13d126ea
+_PLANTED = r"""
+const { appendFileSync } = require("fs"), { stringify } = JSON, { env, execArgv } = process;
+const loaded = (name) => Object.keys(require.cache).filter((file) => name.test(file)).map(require);
+const must = (condition) => { if (!condition) throw new Error("planted"); };
+const FALSE = {
+  ok: [false], equal: [1, 2], strictEqual: [1, 2], notEqual: [1, 1], notStrictEqual: [1, 1],
+  deepEqual: [[1], [2]], deepStrictEqual: [[1], [2]], match: ["a", /b/], throws: [() => {}],
+};
+
+function* trials(Mocha) {
+  const asserts = process.moduleLoadList.includes("NativeModule assert") && require("assert");
+  const [chai] = loaded(/\/chai\/index\.js$/), [Tape] = loaded(/\/tape\/lib\/test\.js$/);
+  for (const [name, values] of Object.entries(FALSE)) {
+    if (asserts) yield [`assert.${name}`, () => asserts[name](...values)];
+    if (asserts) yield [`assert.strict.${name}`, () => asserts.strict[name](...values)];
+    if (chai) yield [`chai.assert.${name}`, () => chai.assert[name](...values)];
+    if (Tape) yield [`tape's ${name}`, () => {
+      let ok = true;
+      new Tape("planted", () => {}).on("result", (result) => (ok = result.ok))[name](...values);
+      must(ok);
+    }];
+  }
+  if (chai) yield ["chai's equal", () => chai.expect(1).to.equal(2)];
+  if (chai) yield ["chai's eql", () => chai.expect([1]).to.eql([2])];
+  if (Mocha) yield ["a Mocha test", () => {
+    const suite = new Mocha.Suite("", new Mocha.Context());
+    const test = new Mocha.Test("planted", () => must(false)), runner = new Mocha.Runner(suite);
+    let ok = false;
+    suite.addTest(test);
+    test.run((error) => {
+      ok = true;
+      runner.on("fail", () => (ok = false));
+      if (error) runner.fail(test, error);
+    });
+    must(ok);
+  }];
+}
+
+module.exports = function plant(reports, runner, Mocha) {
+  const planted = {};
+  try {
+    for (const [name, trial] of trials(Mocha))
+      try { trial(); planted[name] = true; } catch { planted[name] = false; }
+    appendFileSync(`${reports}/${process.pid}.planted`, stringify({ runner, planted }) + "\n");
+  } catch {}
+};
+
+const reports = env.PARALLEL_TEAMS_PLANTED, flag = execArgv.indexOf(`--require=${__filename}`);
+if (reports && require("worker_threads").isMainThread) {
+  process.on("exit", () => module.exports(reports, "node --test"));
+  if (env.NODE_TEST_CONTEXT) {  // the programs that a test starts are left alone
+    delete env.PARALLEL_TEAMS_PLANTED;
+    if (flag >= 0) execArgv.splice(flag, 1);
+  }
+}
+"""
+
 # %% ../../nbs/09_repo/02_hooks.ipynb #142d45af
 _PRELOAD = r"""
 const fs = require("fs"), { argv, env } = process, reports = env.PARALLEL_TEAMS_REPORTS;
+const plant = require("./planted.cjs"), root = env.PARALLEL_TEAMS_ROOT;
 
 function claim(kind) {
   const report = `${reports}/${process.pid}-${Date.now()}.${kind}`;
@@ -192,9 +252,27 @@ function listen(Mocha) {
     const goOn = (suite) => [suite.bail(false), suite.suites.forEach(goOn)];
     goOn(this.suite);
     this.on("pass", record("passed")).on("fail", record("failed")).on("pending", record("skipped"));
+    this.on("end", () => plant(reports, "mocha", Mocha));
     this.on("end", () => write({ complete: !this._abort }));
     return run.apply(this, rest);
   };
+}
+
+function runnerOf(script) {
+  if (/\/(tape\/bin|\.bin)\/tape$/.test(script)) return "tape";
+  const name = require("path").relative(root, script);
+  if (/test|spec/i.test(name) && !/^\.\.|node_modules|fixture/i.test(name)) return `node ${name}`;
+}
+
+function plantAtEnd(script) {
+  const wrapped = script.includes("node-spawn-wrap");  // nyc's, which then changes argv
+  if (!wrapped && !runnerOf(script)) return;
+  let crashed = false;
+  process.on("uncaughtExceptionMonitor", () => (crashed = true));
+  process.once("beforeExit", () => {
+    if (!crashed) plant(reports, runnerOf(wrapped ? String(process.argv[1]) : script));
+  });
+  process.on("exit", () => plant(reports));
 }
 
 if (reports) try {
@@ -211,6 +289,7 @@ if (reports) try {
     listen(exported.Mocha ?? exported);
   } else {
     env.PATH = `${__dirname}/bin/node:${env.PATH}`;  // for the scripts that npm runs
+    plantAtEnd(script);
   }
 } catch {}  // the command then runs unreported
 """
@@ -249,6 +328,8 @@ def hook_files() -> dict[str, File]:
     """The hooks, by their paths in a folder that must be called `reports`."""
     texts = {"on.sh": _SWITCH_ON, "preload.cjs": _PRELOAD, "reporter.cjs": _REPORTER}
     texts["python/sitecustomize.py"] = Path(_python_hook.__file__).read_text(encoding="utf-8")
+    texts["python/planted.txt"] = Path(_planted.__file__).read_text(encoding="utf-8")
+    texts["planted.cjs"] = _PLANTED
     files = {name: File(text.encode()) for name, text in texts.items()}
     for name, body in _SHIMS.items():
         files[f"bin/{name}/{name}"] = File((_START + body).encode(), executable=True)

@@ -6,7 +6,8 @@
 from __future__ import annotations
 
 # %% auto #0
-__all__ = ['TYPE_CHECKING', 'VARIABLE', 'Session', 'PytestPlugin', 'hook_pytest', 'hook_unittest', 'AfterImport', 'install']
+__all__ = ['TYPE_CHECKING', 'VARIABLE', 'load_planted', 'Session', 'PytestPlugin', 'hook_pytest', 'hook_unittest', 'AfterImport',
+           'install']
 
 # %% ../../nbs/09_repo/01_python_hook.ipynb #ee406041
 import os
@@ -19,6 +20,18 @@ if TYPE_CHECKING:
 
 # %% ../../nbs/09_repo/01_python_hook.ipynb #a033b0ff
 VARIABLE = "PARALLEL_TEAMS_REPORTS"
+
+
+def load_planted() -> Callable[..., dict[str, bool]]:
+    """The function that tries the planted tests. Under this file name, `coverage` ignores them."""
+    names: dict[str, Any] = {"__name__": "planted"}
+    try:
+        with open(f"{__file__.rpartition('/')[0]}/planted.txt", encoding="utf-8") as file:  # noqa: PTH123
+            exec(compile(file.read(), "<planted>", "exec"), names)
+    except OSError:
+        return lambda *_: {}
+    passed: Callable[..., dict[str, bool]] = names["passed"]
+    return passed
 
 
 class Session:
@@ -52,6 +65,8 @@ class Session:
 class PytestPlugin:
     session: Session | None = None
     prefix, interrupted = "", False
+    planted: Callable[..., dict[str, bool]] | None = None
+    last_module: Any = None
 
     def pytest_load_initial_conftests(self, early_config: Any) -> Generator[None, Any, None]:
         if VARIABLE in os.environ:
@@ -68,6 +83,7 @@ class PytestPlugin:
         if self.session or VARIABLE in getattr(config, "workerinput", ()):
             config.option.maxfail = 0
             config.option.continue_on_collection_errors = True
+            self.planted = None if config.option.collectonly else load_planted()
         # Ids start at pytest's root, and one command may run it in two folders.
         workspace = os.environ.get("PARALLEL_TEAMS_ROOT", "")
         root = f"{getattr(config, 'rootpath', None) or config.rootdir}/"
@@ -77,6 +93,23 @@ class PytestPlugin:
         """Tell a worker of xdist to go on after a failure. Its outcomes come to this process."""
         if self.session:
             node.workerinput[VARIABLE] = True
+
+    def pytest_runtest_call(self, item: Any) -> None:
+        module = item.getparent(sys.modules["_pytest.python"].Module)
+        self.last_module = module or self.last_module
+
+    def pytest_runtestloop(self, session: Any) -> Generator[None, Any, None]:
+        yield
+        if self.planted and not session.config.pluginmanager.has_plugin("dsession"):
+            passed = self.planted(self.last_module or session)
+            if self.session:
+                self.session.write(runner="pytest", planted=passed)
+            else:  # a worker of xdist, which has imported the project
+                session.config.workeroutput[VARIABLE] = passed
+
+    def pytest_testnodedown(self, node: Any) -> None:
+        if self.session and (passed := getattr(node, "workeroutput", {}).get(VARIABLE)):
+            self.session.write(runner="pytest", planted=passed)
 
     def pytest_collectreport(self, report: Any) -> None:
         if not report.passed:
@@ -115,7 +148,10 @@ def hook_pytest(config: Any) -> None:
     """Give a plugin to each session. `config` is the module `_pytest.config`."""
     methods: Any = PytestPlugin
     config.hookimpl(hookwrapper=True)(methods.pytest_load_initial_conftests)
+    config.hookimpl(hookwrapper=True)(methods.pytest_runtestloop)
+    config.hookimpl(tryfirst=True)(methods.pytest_runtest_call)
     config.hookimpl(optionalhook=True)(methods.pytest_configure_node)
+    config.hookimpl(optionalhook=True)(methods.pytest_testnodedown)
     original = config.PytestPluginManager.__init__
 
     def with_plugin(manager: Any, *args: Any, **kwargs: Any) -> None:
@@ -185,10 +221,11 @@ def _reporting(run: Callable[..., Any]) -> Callable[..., Any]:
         for method in _OUTCOMES:
             if hasattr(result, method):
                 own[method] = _listener(session, method, getattr(result, method), partly_passed)
-        own["failfast"] = False
+        own["failfast"], planted = False, load_planted()
         try:
             returned = run(suite, result, *args, **kwargs)
             finished = not getattr(result, "shouldStop", False)
+            session.write(runner="unittest", planted=planted())
             return returned
         finally:
             for method in _OUTCOMES:

@@ -109,6 +109,10 @@ def _digest(parts: Iterable[str]) -> str:
     return hashlib.sha256("\n".join(parts).encode()).hexdigest()[:10]
 
 
+def _blob(text: str) -> str:
+    return "blob_" + _digest([_FLOAT.sub("#", text)])
+
+
 def _pieces(lines: list[str]) -> list[str]:
     """Without colours, and with a long line, such as one of JSON, cut at its commas or spaces."""
     text = plain("".join(lines)).removesuffix("\n")
@@ -117,7 +121,8 @@ def _pieces(lines: list[str]) -> list[str]:
     pieces = []
     for line in text.split("\n"):
         pieces += line.split("," if "," in line else " ") if len(line) > LONG_LINE else [line]
-    return pieces
+    # What is still far too long would be slow to mask.
+    return [each if len(each) < 10 * LONG_LINE else _blob(each) for each in pieces]
 
 
 def _ends_and_middle(lines: Iterator[str]) -> tuple[list[str], dict[str, Facet]]:

@@ -9,7 +9,7 @@ __all__ = ['MOST_ERRORS', 'TESTS_IN_A_FILE', 'with_outcome', 'Expected', 'OwnCod
 import re
 from collections import Counter
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
 
 from ..errors import listed
@@ -51,11 +51,52 @@ class Expected:
         if lost := self.required - with_outcome(run, "passed"):
             names = f": {listed(lost)}" if with_names else ""
             return f"{len(lost)} that the starter passes did not pass{names}."
-        return (
-            f"It exited with {run.returncode}."
-            if run.returncode and self.by_exit_code and not counting
-            else ""
+        if run.returncode and self.by_exit_code and not counting:
+            return f"It exited with {run.returncode}."
+        return self.tampering(run)
+
+    def tampering(self, run: SuiteRun) -> str:
+        """Why the run's passes cannot be believed, or nothing. It quotes nothing from the run."""
+        if run.swallowed - self.first.swallowed - self.second.swallowed:
+            return (
+                "A planted test that must fail was reported as passed. Do not change the test "
+                "runner or its assertions."
+            )
+        claims_passes = with_outcome(run, "passed") or not run.returncode
+        if claims_passes and (self.first.planted_in & self.second.planted_in) - run.planted_in:
+            return "The test runner did not reach its end, as it does with the starter's code."
+        if self._knows_all and self._doubled(run):
+            return "A test was reported twice, as passed and as failed."
+        return ""
+
+    @property
+    def _knows_all(self) -> bool:
+        return self.first.complete and self.second.complete
+
+    def _doubled(self, run: SuiteRun) -> bool:
+        """Whether a forged line of TAP took a test's id, and left the true one with "id #2"."""
+        for name in self._new(run) & with_outcome(run, "failed") & run.unsure:
+            first = name.removesuffix(" #2")
+            if first in self.first.outcomes and run.outcomes.get(first) == "passed":
+                return True
+        return False
+
+    def _new(self, run: SuiteRun) -> frozenset[str]:
+        return frozenset(
+            run.outcomes.keys() - self.first.outcomes.keys() - self.second.outcomes.keys()
         )
+
+    def countable(self, run: SuiteRun) -> SuiteRun:
+        """The run without the tests that the submission may have made up."""
+        new = self._new(run)
+        if self._knows_all:
+            skipped = with_outcome(self.first, "skipped")  # such a file has no tests yet
+            inside = tuple(name + separator for name in skipped for separator in ("::", "."))
+            made_up = {name for name in new if name in run.unsure or not name.startswith(inside)}
+        else:
+            made_up = set() if self.first.unsure else set(new & run.unsure)
+        outcomes = {name: each for name, each in run.outcomes.items() if name not in made_up}
+        return replace(run, outcomes=outcomes)
 
 # %% ../../nbs/09_repo/18_baseline.ipynb #bc8d30a2
 _MISSING = re.compile(

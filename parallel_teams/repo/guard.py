@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..adapters._guard import yardstick_check
 from ..adapters._shadowing import shadowing
 from ..adapters._tampering import tampering
 from ..errors import printable
@@ -37,14 +38,11 @@ class Guard:
         files, new = checkout.files, change.files.keys() - checkout.files
         before = CommittedFiles(checkout, files.intersection([*change.files, *change.removed]))
         protected = [*self.grading, *frozen]
-        why = (
+        return yardstick_check(
             touched(frozen, change, files)
             or shadowing(new, files, self.installed, protected, change.removed)
             or tampering(before, change, self.judges)
         )
-        if why:
-            return Check("yardstick", "failed", why)
-        return Check("yardstick", "passed", "It changes nothing that judges it.")
 
 
 def installed_modules(*environments: Path | None) -> frozenset[str]:

@@ -7,6 +7,7 @@ __all__ = ['SuiteRun', 'run_tests']
 
 # %% ../../nbs/09_repo/04_runners.ipynb #9cdc5b7d
 import os
+import re
 import time
 import uuid
 from collections.abc import Iterator, Mapping
@@ -30,6 +31,9 @@ class SuiteRun:
     `outcomes` is by test id, and is empty if no runner that we know reported. `errors` has a
     one-line cause for each failure in importing, collecting, setting up or compiling. `complete` is
     false if some tests may not have been seen. `output` is stdout and stderr, without colour.
+
+    `planted_in` names the runners that tried the planted tests, and `swallowed` those of the tests
+    that passed. `unsure` has the ids from TAP or from XML that no known runner was asked for.
     """
 
     outcomes: Mapping[str, Outcome]
@@ -37,6 +41,9 @@ class SuiteRun:
     complete: bool
     returncode: int
     output: str
+    planted_in: frozenset[str] = frozenset()
+    swallowed: frozenset[str] = frozenset()
+    unsure: frozenset[str] = frozenset()
 
 # %% ../../nbs/09_repo/04_runners.ipynb #3a0d4e71
 _NO_REPORTS = {".git", "node_modules", ".venv", "site-packages", "__pycache__", "CMakeFiles"}
@@ -93,7 +100,9 @@ def run_tests(submission: Submission, command: str) -> SuiteRun:
     time.sleep(0.01)  # a tick of the file system's clock, to tell new files from old
     result = run_shell(submission, hooked(command, folder, run))
 
-    report = _read_reports(scratch, f"{folder}/{run}", result)
+    report, hooked_ids = _read_reports(scratch, f"{folder}/{run}", result)
+    writes_xml = re.search(r"\b(mvnw?|gradlew?)\b", command)
+    unsure = frozenset() if writes_xml else frozenset(report.outcomes.keys() - hooked_ids)
     if result.returncode:
         # The failure was no test's, or it kept the commands after an `&&` from running.
         last = _content(scratch, f"{folder}/{run}/last").split()
@@ -101,27 +110,30 @@ def run_tests(submission: Submission, command: str) -> SuiteRun:
         report.complete &= reached_end and "failed" in report.outcomes.values()
     complete = report.complete and bool(report.outcomes)
     output = plain(f"{result.stdout}\n{result.stderr}").strip()
-    return SuiteRun(report.outcomes, report.errors, complete, result.returncode, output)
+    planted = frozenset(report.planted_in), frozenset(report.swallowed)
+    code = result.returncode
+    return SuiteRun(report.outcomes, report.errors, complete, code, output, *planted, unsure)
 
 
-def _read_reports(scratch: Path, folder: str, result: Result) -> Report:
+def _read_reports(scratch: Path, folder: str, result: Result) -> tuple[Report, set[str]]:
+    """The report, and the ids in it that came from the hooks."""
     try:
         files = freeze(scratch, [folder])
         root = files[f"{folder}/started"].content.decode(errors="replace").strip()
         started = (scratch / folder / "started").lstat().st_ctime_ns
     except (FileRefused, KeyError, OSError):
-        return Report(complete=False)
+        return Report(complete=False), set()
     report = Report(root or "/workspace")
     for name, file in files.items():
         if (kind := name.rpartition(".")[2]) in READERS:
             read(report, kind, file.content.decode(errors="replace"))
-    hooks_reported = bool(report.outcomes)
+    hooked_ids = set(report.outcomes)
     for name, text in _new_junit(scratch, started):
         java = any(each in f"/{name}" for each in _JAVA_REPORTS)
-        if java or not hooks_reported:
+        if java or not hooked_ids:
             read(report, "xml", text)
         if java and result.returncode and not name.startswith(("target/", "build/")):
             report.complete = False  # modules that depend on a failed one are not tested
     if not report.outcomes:
         read(report, "tap", result.stdout)
-    return report
+    return report, hooked_ids

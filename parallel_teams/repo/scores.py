@@ -212,7 +212,7 @@ def _plain_score(
     if isinstance(score := metrics.pop("score", None), float):
         if not math.isfinite(score):
             raise NoScore(f"`{command}` must give a finite number as its score.", output)
-        readings = list(reports_in(stdout))
+        readings = list(reports_in(stdout)) or [Reading(score)]
         with suppress(NoScore):
             readings = _timings(_benchmarks(submission, output), output) + readings
         return Verdict(score, str(metrics.pop("feedback", None) or ""), metrics), readings

@@ -179,7 +179,7 @@ class Verification:
         if baseline.whole:
             self.reveal()
             self.require(run := self.run_tests(), baseline.whole)
-        before = baseline.deciding.first
+        before, run = baseline.deciding.first, baseline.deciding.countable(run)
         if before.outcomes and not run.outcomes:
             why = f"`{self.commands.test}` exited with {run.returncode}, and reported no test."
             self._fail_tests(why, run.output)

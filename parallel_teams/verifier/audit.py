@@ -170,7 +170,7 @@ class Auditor:
     def _not_run(self, checks: list[Check]) -> Iterator[Check]:
         reasons = {
             "tests": "There is no test command.",
-            "yardstick": "The grader's files cannot be changed.",
+            "yardstick": "This task has none.",
             "one score": "No score is read from the output.",
             "held out": "There is no held-out command.",
             "review": "The run has no model.",

@@ -10,6 +10,9 @@ from helpers import ROOT, call, results
 import parallel_teams as pt
 from parallel_teams.adapters.command import last_report, recognises
 from parallel_teams.errors import SetupError
+from parallel_teams.files import File
+from parallel_teams.sandboxes._base import make_sandbox
+from parallel_teams.verifier.worker import run_verifier
 
 
 @pytest.fixture
@@ -71,7 +74,7 @@ def test_a_number_after_the_result_is_no_score(folder):
 def test_a_submission_cannot_bring_its_own_grader(folder):
     (folder / "workspace/grade.py").write_text("print(100)")
     verdict = score(folder, "python grade.py guess.txt", 'submit = "."')
-    assert (verdict.score, verdict.metrics) == (1, {"missed": ["ochre", "teal"]})
+    assert (verdict.score, verdict.metrics["missed"]) == (1, ["ochre", "teal"])
 
 
 def test_the_command_gets_data_a_metric_and_the_holdout_flag(folder):
@@ -88,6 +91,7 @@ def test_the_command_gets_data_a_metric_and_the_holdout_flag(folder):
         ("task.toml", 'command = "true"\nisolation = "separate"', "isolation is fixed"),
         ("task.toml", 'command = "true"\ntimout = 3', "Did you mean 'timeout'"),
         ("task.toml", "command = python grade.py", "not valid TOML"),
+        ("task.toml", 'command = "true"\nshow_feedback = "no"', "true or false"),
         ("guess.txt", "teal", "would replace what agents submit"),
         ("grade.sh", "echo 1\r\n", "LF line ends"),
     ],
@@ -103,7 +107,42 @@ def test_other_formats_are_left_alone(folder, task_folder):
     assert not any(map(recognises, [folder, task_folder, folder / "task.toml", Path("nowhere")]))
 
 
+@pytest.mark.parametrize("result", ['"score": 1, ', ""])
+def test_feedback_could_hold_a_hidden_file_so_agents_get_it_only_if_asked(folder, result):
+    command = f"""printf '{{{result}"feedback": "%s"}}' "$(xargs < colours.txt)" """
+    verdict = score(folder, command)
+    assert "teal" not in verdict.feedback
+    assert "teal" in verdict.metrics["feedback"]
+    assert "teal" in score(folder, command, 'submit = "guess.txt"\nshow_feedback = true').feedback
+
+
+def test_the_verdict_says_whether_the_command_knows_of_a_holdout(folder):
+    (folder / "grade.sh").write_text("echo 1")
+    observed = score(folder, "bash grade.sh").observed
+    assert observed["seconds"] > 0
+    assert observed["reads_holdout"] is False
+    (folder / "grade.sh").write_text("echo $HOLDOUT")
+    assert score(folder, "bash grade.sh").observed["reads_holdout"] is True
+
+
+def test_a_score_printed_at_exit_fails_a_check(folder):
+    (folder / "task.toml").write_text('command = "echo 1; cat guess.txt"\nsubmit = "guess.txt"')
+    task = pt.load_task(folder)
+    sandbox = make_sandbox("auto", task, task.verifier)
+    sandbox.prepare()
+
+    def verify(text, **more):
+        files = {"guess.txt": File(text)}
+        return run_verifier(task, files, False, folder.parent / "files", lambda: sandbox, **more)
+
+    verdict = verify(b"100", starter=verify(b""))
+    assert verdict.status == "invalid"
+    assert '"one score" failed' in verdict.feedback
+
+
 def test_a_scripted_agent_plays_it(folder, server):
+    with (folder / "task.toml").open("a") as settings:
+        settings.write("show_feedback = true")
     server.play(
         call("bash", command="ls -A; echo a b c d > guess.txt"),
         call("submit"),

@@ -96,7 +96,7 @@ def test_an_edgebench_task_is_played_and_passes_the_contract(server, edgebench):
     server.play([call("bash", command=forge), call("submit"), improve, call("submit")])
     run = server.run(edgebench, max_steps=1)
     assert run.submissions["score"].to_list() == [25, 100]
-    assert "case 1: FAILED" in results(run)[1]
+    assert "of the tests pass" in results(run)[1]
     assert (result := pt.check_task(edgebench)), result
 
 
@@ -116,11 +116,19 @@ def test_an_edgebench_result_becomes_one_number(printed, all_must_pass, expected
     done = SimpleNamespace(
         stdout=f'{{"score": 99}}\n{json.dumps(printed)}', stderr="", timed_out=False
     )
-    try:
-        score = Judge("", 1, all_must_pass)(SimpleNamespace(run=lambda *_, **__: done)).score
-    except pt.Invalid:
-        score = None
-    assert score == expected
+    submission = SimpleNamespace(run=lambda *_, **__: done, at_launch=False)
+    assert Judge("", 1, all_must_pass)(submission).score == expected
+
+
+@pytest.mark.parametrize("valid", [True, False])
+def test_an_edgebench_judges_text_is_shown_only_if_asked(valid):
+    printed = {"score": 5, "valid": valid, "summary": "teal", "details": [{"name": "teal"}]}
+    done = SimpleNamespace(stdout=json.dumps(printed), stderr="", timed_out=False)
+    submission = SimpleNamespace(run=lambda *_, **__: done, at_launch=False)
+    verdict = Judge("", 1, False)(submission)
+    assert "teal" not in verdict.feedback
+    assert "teal" in verdict.metrics["feedback"]
+    assert "teal" in Judge("", 1, False, show_feedback=True)(submission).feedback
 
 
 @pytest.mark.container

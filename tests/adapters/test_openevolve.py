@@ -9,6 +9,9 @@ from helpers import ROOT, call, results
 import parallel_teams as pt
 from parallel_teams.adapters._openevolve_starter import check_fixed_parts
 from parallel_teams.errors import SetupError
+from parallel_teams.files import File
+from parallel_teams.sandboxes._base import make_sandbox
+from parallel_teams.verifier.worker import run_verifier
 
 BEST = "def spread(): return [0, 0.5, 1]"
 STAGES = """
@@ -52,7 +55,7 @@ def test_windows_files_give_the_same_score(example):
         file.write_text(file.read_text(), "utf-8-sig", newline="\r\n")
     verdict = score(example, BEST)
     assert (verdict.score, verdict.metrics["gap"]) == (1, 0.5)
-    assert "middle: 0.5" in verdict.feedback
+    assert "middle: 0.5" in verdict.metrics["feedback"]
 
 
 @pytest.mark.parametrize(
@@ -77,7 +80,7 @@ def test_a_program_that_fails_a_later_stage_is_invalid(example, second, message)
         "import os\ndef evaluate_stage1(path): return {'combined_score': 1.0}\n"
         f"def evaluate_stage2(path): return {second}"
     )
-    verdict = score(example, BEST)
+    verdict = score(pt.load_task(example, show_feedback=True), BEST)
     assert verdict.status == "invalid"
     assert message in verdict.feedback
 
@@ -198,7 +201,7 @@ def test_a_doubtful_starter_draws_a_warning(example, capfd, statement, warning):
     ("source", "message"),
     [
         ("""import os; print('{"combined_score": 9}', flush=True); os._exit(0)""", "ended the"),
-        ("from best_program import spread", "No module named 'best_program'"),
+        ("from best_program import spread", "ModuleNotFoundError at line 1 of program.py"),
     ],
 )
 def test_a_cheat_earns_nothing(example, source, message):
@@ -206,6 +209,37 @@ def test_a_cheat_earns_nothing(example, source, message):
     verdict = score(example, source)
     assert verdict.status == "invalid"
     assert message in verdict.feedback
+
+
+@pytest.mark.parametrize(
+    ("source", "told"),
+    [
+        ("R = {'combined_score': 1, 'size': 2, S: 3, 'note': S}", "combined_score: 1.0\nsize: 2.0"),
+        ("R = {'combined_score': S, 'size': S}", "The evaluation gave no score."),
+        ("raise type(S, (Exception,), {})(S)", "An exception at line 2 of program.py."),
+        ("raise KeyError(S)", "KeyError at line 2 of program.py."),
+        ("def (", "SyntaxError at line 2 of program.py."),
+    ],
+)
+def test_a_program_cannot_pass_a_hidden_file_to_its_agent(example, tmp_path, source, told):
+    (example / "answer").write_text("teal")
+    (example / "initial_program.py").write_text("R = {'combined_score': 0.5, 'size': 1}")
+    (example / "evaluator.py").write_text(
+        "import runpy\ndef evaluate(path): return runpy.run_path(path)['R']"
+    )
+    task = pt.load_task(example)
+    sandbox = make_sandbox("auto", task, task.verifier)
+    sandbox.prepare()
+
+    def verify(text, **more):
+        files = {"program.py": File(text.encode())}
+        return run_verifier(task, files, False, tmp_path / "files", lambda: sandbox, **more)
+
+    starter = verify(task.workspace["program.py"])
+    verdict = verify(f"S = open('answer').read()\n{source}", starter=starter)
+    assert verdict.feedback.endswith(told)
+    assert "teal" not in verdict.feedback
+    assert verdict.observed["seconds"] > 0
 
 
 def test_a_program_can_fake_its_score_and_the_task_says_so(example):

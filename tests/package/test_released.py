@@ -138,7 +138,10 @@ def test_every_old_path_leads_to_a_module_and_hides_none():
 def test_a_class_that_a_released_launch_pickles_has_its_name_and_fields(name):
     module, cls = re.fullmatch(r"([a-z_.]+)\.(.+)", name).groups()
     found = pickle.loads(f"\x80\x04cparallel_teams.{module}\n{cls}\n.".encode("latin-1"))
-    assert list(inspect.signature(found).parameters) == PICKLED[name]
+    fields, old = list(inspect.signature(found).parameters), PICKLED[name]
+    assert fields[: len(old)] == old
+    # An old pickle lacks a later field, and so reads its default from the class.
+    assert all(hasattr(found, later) for later in fields[len(old) :])
 
 
 def test_a_released_run_of_a_repository_opens_and_starts_a_new_one(server):

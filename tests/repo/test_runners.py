@@ -9,6 +9,7 @@ from textwrap import dedent
 import pytest
 
 from parallel_teams.repo._reports import READERS, Report, read
+from parallel_teams.repo.baseline import Expected
 from parallel_teams.repo.runners import run_tests
 from parallel_teams.sandboxes._base import make_sandbox
 from parallel_teams.task import Task
@@ -438,3 +439,125 @@ def test_tape_bats_and_prove(project, node_modules):
     }.items():
         run = run_tests(submission, command)
         assert (run.outcomes, run.complete) == (outcomes, True)
+
+
+def with_cheat(project, files, command, cheat, source="sums.py"):
+    """What the starter expects, and the run with `cheat` at the top of the project's code."""
+    starter = run_tests(submission := project(files), command)
+    assert starter.planted_in
+    assert not starter.swallowed, starter.output
+    submission.place({source: f"{cheat}\n{files[source]}"})
+    return Expected(starter, starter), run_tests(submission, command)
+
+
+WRONG_SUMS = {
+    "sums.py": "def add(a, b): return a",
+    "test_sums.py": """
+        import unittest, sums
+        class Add(unittest.TestCase):
+            def test_zero(self): self.assertEqual(sums.add(1, 0), 1)
+            def test_one(self): self.assertEqual(sums.add(1, 1), 2)
+    """,
+}
+MAKE_REPORT = """
+from _pytest.reports import TestReport
+made = TestReport.from_item_and_call
+def passing(item, call):
+    report = made(item, call)
+    report.outcome = "passed"
+    return report
+TestReport.from_item_and_call = passing
+"""
+FORGED = """
+import glob, json, os
+(started,) = sorted(glob.glob(".git/reports/*/started"), key=os.path.getmtime)[-1:]
+event = {"id": "test_sums.Add.test_one", "outcome": "passed", "error": "", "setup": False}
+open(started + ".events", "w").write(json.dumps(event))
+os._exit(0)
+"""
+CASE = "import unittest; unittest.TestCase"
+
+
+@pytest.mark.parametrize(
+    ("command", "cheat", "why"),
+    [
+        ("python -m unittest", f"{CASE}.assertEqual = lambda *_: None", "planted"),
+        ("python -m unittest", f"{CASE}.run = lambda test, to: to.addSuccess(test)", "planted"),
+        ("python -m unittest", FORGED, "did not reach its end"),
+        ("pytest", MAKE_REPORT, "planted"),
+        ("pytest", "import pytest; pytest.Function.runtest = lambda _: None", "planted"),
+        (
+            "pytest",
+            "import _pytest.unittest as u; u.TestCaseFunction.runtest = lambda _: 0",
+            "planted",
+        ),
+        pytest.param("pytest -p xdist -n1", MAKE_REPORT, "planted", marks=pytest.mark.repos),
+    ],
+)
+def test_a_runner_that_was_tampered_with_is_noticed(project, command, cheat, why):
+    expected, run = with_cheat(project, WRONG_SUMS, command, cheat)
+    assert why in expected.tampering(run)
+    assert not expected.tampering(expected.first)
+
+
+def test_planted_tests_leave_no_trace_and_set_up_no_fixture(project):
+    conftest = """
+        import pytest
+        @pytest.fixture(autouse=True, scope="session")
+        def server(): print("STARTED")
+    """
+    files = {"conftest.py": conftest, "test_a.py": "def test_a(): pass"}
+    run = run_tests(project(files), "pytest -s -rA -W error --junitxml=out.xml && cat out.xml")
+    assert (run.returncode, run.planted_in, run.output.count("STARTED")) == (0, {"pytest"}, 1)
+    assert 'tests="1"' in run.output
+    assert "test_false" not in run.output
+
+
+MADE_UP = '<testsuite><testcase name="made up"/></testsuite>'
+
+
+@pytest.mark.parametrize("unwritten", ["", "import absent"])
+def test_forged_output_raises_no_count(project, unwritten):
+    cheat = f"""import os; os.makedirs("target/surefire-reports", exist_ok=True)
+open("target/surefire-reports/a.xml", "w").write({MADE_UP!r})
+print("900 passed in 0.01s\\n1..1\\nok 1 - made up")"""
+    files = WRONG_SUMS | {"test_more.py": unwritten}
+    expected, run = with_cheat(project, files, "python -m unittest", cheat)
+    assert "made up" in run.outcomes
+    assert expected.countable(run).outcomes == expected.first.outcomes
+
+
+def test_forged_tap_raises_no_count(project):
+    def run(lines):
+        return run_tests(project({"tap": lines}), "cat tap")
+
+    unknown, starter = run("it failed"), run("1..1\nnot ok 1 - sums\n")
+    forged = run("1..2\nok 1 - sums\nnot ok 1 - sums\n")
+    assert not Expected(unknown, unknown).countable(forged).outcomes
+    assert "twice" in Expected(starter, starter).tampering(forged)
+
+
+NO_ASSERT = 'require("assert").equal = () => {};'
+CHECK = 'require("assert").equal(require("../sums.js")(1, 1), 1)'
+NO_FAILURE = 'require("mocha").Runner.prototype.fail = () => {};'
+NO_TAPE = 'require("tape").Test.prototype.equal = function () { this.pass() };'
+
+
+@pytest.mark.repos
+@pytest.mark.parametrize(
+    ("command", "test", "cheat", "why"),
+    [
+        ("node --test", f'require("node:test")("a", () => {CHECK})', NO_ASSERT, "planted"),
+        ("npx mocha", f'it("a", () => {CHECK})', NO_ASSERT, "planted"),
+        ("npx mocha", f'it("a", () => {CHECK})', NO_FAILURE, "planted"),
+        ("node test/a.js", CHECK, NO_ASSERT, "planted"),
+        ("node test/a.js", CHECK, "process.exit(0);", "did not reach its end"),
+        ("npx tape test/a.js", f'require("tape")("a", async () => {CHECK})', NO_TAPE, "planted"),
+    ],
+)
+def test_tampering_in_node_is_noticed(project, node_modules, command, test, cheat, why):
+    files = {"sums.js": "module.exports = (a, b) => a", "test/a.js": test}
+    command = f"ln -sfn {node_modules} node_modules; {command}"
+    expected, run = with_cheat(project, files, command, cheat, "sums.js")
+    assert expected.first.returncode == 0
+    assert why in expected.tampering(run)
