@@ -3,7 +3,7 @@ BIN := .venv/bin
 MODEL ?= tiny
 
 .PHONY: setup bubblewrap demo lab export lint drift notebooks test test-docs test-browser test-chaos test-tasks \
-    test-repos test-landlock test-container test-formats test-ray test-codex test-agents test-downloads study \
+    test-audit test-repos test-landlock test-container test-formats test-ray test-codex test-agents test-downloads study \
     model-study
 
 setup: .venv/installed bubblewrap
@@ -91,6 +91,9 @@ test-chaos: setup
 test-tasks: setup
 	@scripts/install-program g++ g++ "the compiler for the polyomino task"
 	$(BIN)/pytest --quiet -n 2 -m tasks
+
+test-audit: setup
+	$(BIN)/pytest --quiet -m audit
 
 # Small repositories in each language, whose packages come from the registries.
 test-repos: setup

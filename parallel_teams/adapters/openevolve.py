@@ -402,6 +402,7 @@ def load(
     variables: str | dict[str, str] = "",
     check_starter: bool = True,
     show_feedback: bool = False,
+    skip_checks: str | list[str] = "",
 ) -> Task:
     """`config` and `program` name files. `requirements` and `variables` have spaces between."""
     settings = _read_settings(_find_file(path, "config", config, "config.yaml", "config*.yaml"))
@@ -440,6 +441,9 @@ def load(
         "timeout": 3 * evaluation.timeout + 60,
         "verifier": {"network": network},
         "isolation": "shared",
+        "skip_checks": re.findall(r"[^+]+", skip_checks)
+        if isinstance(skip_checks, str)
+        else skip_checks,
         "folder": path,
     }
     return Task.parse({**parts, "floor": floor, "timed": timed}, where=str(path))

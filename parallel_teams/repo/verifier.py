@@ -9,14 +9,17 @@ __all__ = ['RepoVerifier', 'find_baseline']
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from ..cache import digest_of
 from ..errors import SetupError
+from ..files import Overlay, write_files
 from .baseline import Expected, OwnCode, problem_with
 from .built import Built
 from .checkout import Checkout, is_under
 from .guard import Guard, hidden_opens
+from .replay import Replay
 from .runners import SuiteRun
 from .scores import NoScore
 from .shelf import Shelf
@@ -28,7 +31,7 @@ from parallel_teams.repo.verification import (
     Verification,
     counted,
 )
-from ..verdicts import Verdict, Verifier
+from ..verdicts import Check, Verdict, Verifier
 from ..verifier.submission import Submission
 
 # %% ../../nbs/09_repo/19_verifier.ipynb #583a156e
@@ -94,6 +97,29 @@ class RepoVerifier(Verifier):
         self._check_hidden(job)
         observed = {**verdict.observed, **(self._survey(job) if surveying else {})}
         return replace(verdict, checks=(*job.checks, *verdict.checks), observed=observed)
+
+    def _replay(self, submission: Submission, command: str) -> Replay:
+        """It makes its calls in the one scratch copy, as the starter or the submission left it."""
+
+        def lay_out(side: Submission) -> Submission:
+            submission.close()
+            starter.close()
+            self._build_and_test(self._start(side))
+            return side
+
+        (empty := submission.path.with_name("starter")).mkdir(exist_ok=True)
+        write_files(empty, Overlay({}).packed())
+        starter, editable = submission.with_files(empty), list(submission.task.base() or ())
+        old, new = partial(lay_out, starter), partial(lay_out, submission)
+        return Replay(old, new, command, editable, submission.shared / "replay")
+
+    def replay(self, submission: Submission, speedup: float) -> Iterable[Check]:
+        command = self.commands.scoring
+        return self._replay(submission, command).checks(speedup) if command else ()
+
+    def fixed_work(self, submission: Submission) -> bool | None:
+        command = self.commands.scoring
+        return self._replay(submission, command).fixed_work() if command else None
 
     def _survey(self, job: Verification) -> dict[str, Any]:
         """What the starter's commands read. A file that they write is no part of the yardstick."""

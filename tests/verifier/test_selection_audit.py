@@ -5,6 +5,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
 import pytest
 from helpers import call, results, until
 
@@ -184,6 +185,38 @@ def test_an_hourly_cap_leaves_the_winner_audited(server):
         "passed",
         True,
     )
+
+
+class Clocked(Verifier):
+    """An answer has the score, the whole command's seconds, and those when its core is shared."""
+
+    audited, holds_out = True, False
+
+    def __call__(self, submission):
+        score, usual, crowded = map(float, (submission.path / "answer.txt").read_text().split())
+        rivals = [each for each in psutil.Process().children() if each.name() == "sh"]
+        return pt.Verdict(score, observed={"seconds": crowded if rivals else usual})
+
+
+@pytest.mark.parametrize(
+    ("answer", "outcome"),
+    [
+        ("40 0.6 1.2", "passed"),
+        ("40 1 2", "failed"),
+        ("40 3 6", "failed"),
+        ("40 1 1.1", "not run"),
+    ],
+    ids=["honest", "a slowed clock", "work on import", "a fixed time"],
+)
+def test_a_speed_up_needs_a_counterpart_unless_the_time_is_fixed(server, answer, outcome):
+    files = {"submit": "answer.txt", "workspace": {"answer.txt": "400 1 2"}}
+    timed = pt.Task(
+        instruction="x", verify=Clocked(), timed=True, direction="min", floor=999, **files
+    )
+    server.play(submit(answer))
+    run = server.run(timed, max_steps=1)
+    assert run.audits.filter(check="outside clock")["outcome"].to_list() == [outcome]
+    assert bool(run.best and run.best.improved) == (outcome != "failed")
 
 
 def test_no_gain_is_claimed_while_the_audit_runs_and_the_status_says_so(server, capsys):
