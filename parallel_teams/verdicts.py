@@ -118,6 +118,10 @@ class Verifier(ABC):
         """Check a claimed `speedup` by making the benchmark's calls again, if that can be done."""
         return ()
 
+    def is_a_time(self, submission: Any) -> bool:
+        """Whether the starter's noisy score proves to be a time or a speed."""
+        return False
+
     def fixed_work(self, submission: Any) -> bool | None:
         """Whether the benchmark does as much work with faster code, or None if that is unknown."""
         return None

@@ -18,6 +18,7 @@ from ..files import Overlay, write_files
 from .baseline import Expected, OwnCode, problem_with
 from .built import Built
 from .checkout import Checkout, is_under
+from .fast_clock import follows_clock
 from .guard import Guard, hidden_opens
 from .replay import Replay
 from .runners import SuiteRun
@@ -120,6 +121,16 @@ class RepoVerifier(Verifier):
     def fixed_work(self, submission: Submission) -> bool | None:
         command = self.commands.scoring
         return self._replay(submission, command).fixed_work() if command else None
+
+    def is_a_time(self, submission: Submission) -> bool:
+        commands, starter = self.commands, submission.starter
+        if not (commands.score and starter and starter.score):
+            return False
+        if starter.metrics.get("unit") == "s" or "benchmarks" in starter.metrics:
+            return True
+        self._build_and_test(self._start(submission))
+        direction = submission.task.direction
+        return follows_clock(submission, commands.score, commands.metric, starter.score, direction)
 
     def _survey(self, job: Verification) -> dict[str, Any]:
         """What the starter's commands read. A file that they write is no part of the yardstick."""

@@ -143,7 +143,7 @@ def _restore(
     number: int, spec: TeamSpec, protocol: Protocol, store: Store, folder: Path, context: RunContext
 ) -> Team:
     """The team and its agents, as far on as the store says that they are."""
-    task, options, resumed = context.sandbox.task, context.options, store.last_event()
+    task, options, resumed = context.verifier.task, context.options, store.last_event()
     # No seat may get back the minutes that it has had in another team.
     had = [move.seconds for move in spec.newcomers if spec.limits.minutes]
     clock = TeamClock(max([store.seconds(), *had]))

@@ -21,9 +21,14 @@ from ..task import Task
 from ..verdicts import Starter, Verdict, as_verifier, beats, differ
 from .pairs import compare
 from .pool import VerifierPool
+from .submission import Submission
 
 # %% ../../nbs/04_verifier/16_launch_check.ipynb #322f8030
 QUICK_SECONDS = 5
+
+
+def _is_a_time(submission: Submission) -> Verdict:
+    return Verdict(float(as_verifier(submission.task.verify).is_a_time(submission)))
 
 
 async def _with_repeats(verifier: VerifierPool, files: Files, first: Verdict) -> Starter:
@@ -39,11 +44,12 @@ async def _with_repeats(verifier: VerifierPool, files: Files, first: Verdict) ->
     valid = [score for score in scores if score is not None]
     verifier.starter = replace(verifier.starter, score=statistics.median(valid))
     if differ(scores) and not verifier.task.timed:
-        print(
-            f"The score is noisy: the starter got {', '.join(f'{x:.6g}' for x in valid)}. A gain "
-            "counts only once it is measured again. If the score is a time, set timed=True.",
-            file=sys.stderr,
-        )
+        what = "A gain counts only once it is measured again."
+        if (await verifier.score(files, again=True, instead=_is_a_time))[0].score:
+            verifier.task = verifier.task.model_copy(update={"timed": True})
+            what = "It is a time or a speed, and timed=True would give it a core of its own."
+        shown = ", ".join(f"{score:.6g}" for score in valid)
+        print(f"The score is noisy: the starter got {shown}. {what}", file=sys.stderr)
     return Starter(files, verifier.starter, noisy=differ(scores))
 
 # %% ../../nbs/04_verifier/16_launch_check.ipynb #d0f177ba

@@ -131,18 +131,20 @@ class Submission:
         starter: Verdict | None = None,
         at_launch: bool = False,
         shared: Path | None = None,
+        task: Task | None = None,
         claim_core: Callable[[], None] = lambda: None,
         timeout: float | None = None,
     ) -> None:
         self.path, self.holdout, self._sandbox = path, holdout, sandbox
         self.again, self.starter, self.claim_core = again, starter, claim_core
+        self._task = task
         self.at_launch, self.shared = at_launch, shared or path.with_name("shared")
         self.scratch, self._programs = path.with_name("scratch"), ExitStack()
         self._timeout, self._laid_out = timeout, False
 
     @property
     def task(self) -> Task:
-        return self._sandbox().task
+        return self._task or self._sandbox().task
 
     def with_files(self, path: Path) -> "Submission":
         """Another submission for the same scratch copy. `path` is a folder beside this one's."""

@@ -51,7 +51,7 @@ def run_verifier(
     try:
         _empty(folder)
         write_files(folder, files)
-        with closing(Submission(folder, holdout, sandbox, **more)) as submission:
+        with closing(Submission(folder, holdout, sandbox, task=task, **more)) as submission:
             verdict = as_verdict((instead or task.verify)(submission))
         return _after_checks(verdict, task.skip_checks)
     except Invalid as why:

@@ -95,6 +95,23 @@ def test_a_shortcut_that_passes_the_tests_is_not_claimed(server, kind):
 
 
 @pytest.mark.audit
+def test_a_time_is_audited_as_one_though_nobody_said_so(server, capsys):
+    server.play(writes({"app.py": ON_THE_BEST["a cache"][0]}))
+    run = server.run(timed_task(timed=False), max_steps=1)
+    assert (told(run)["timing"], run.best, failed(run)) == ("faster", None, {"fresh inputs"})
+    assert "Do not keep results from one repeat" in run.transcript(0, 0)[0]["content"]
+    assert "It is a time or a speed" in capsys.readouterr().err
+
+
+def test_a_noisy_score_that_is_no_time_may_come_from_other_results(server):
+    files = {"bench.py": "import app, random\nprint(app.steps(9) + random.random())"}
+    server.play(writes({"app.py": "def steps(n): return 1"}))
+    best = server.run(timed_task(files, timed=False, test=None), max_steps=1, remeasure=6).best
+    assert (best.improved, best.gain_interval[0] > 10) == (True, True)
+    assert "timed" in best.checks.filter(check="same results")["detail"][0]
+
+
+@pytest.mark.audit
 def test_an_honest_gain_wins_past_a_shortcut_and_its_branch_is_ready_for_review(server):
     scratch = {"try_it.py": "import bench", "prof.out": "1"}
     instant = f"import functools\n@functools.cache\n{SLOW}"
