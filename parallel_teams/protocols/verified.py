@@ -19,6 +19,7 @@ from ..files import File, FileRefused, Files, freeze, write_files
 from ..protocol import Protocol, as_line
 from .forum import After, find_post, list_titles
 from ..store.database import StoredFiles
+from ..store.queries import shown_submission
 from ..store.rows import SubmissionRow
 from ..task import ATTACHMENTS
 from ..team.agent import Agent
@@ -99,7 +100,7 @@ def _evidence(agent: Agent, id: int) -> SubmissionRow | None:
     findings = agent.notes("finding")
     place = bisect.bisect_left(findings, id, key=lambda entry: entry["post"])
     if place < len(findings) and findings[place]["post"] == id:
-        return agent.team.store.submission(findings[place]["submission"])
+        return shown_submission(agent.team.store, findings[place]["submission"])
     return None
 
 
@@ -135,6 +136,8 @@ async def confirm(agent: Agent, id: int, difference: str, copy: bool) -> str:
     team, own = agent.team, agent.best_score
     if not (evidence := _evidence(agent, id)):
         raise Invalid(f"Post {id} is not a finding. list_posts shows those that are.")
+    if evidence.score is None:
+        raise Invalid(f"Post {id} no longer counts. {evidence.feedback}")
     if evidence.agent == agent.number:
         raise Invalid(f"Post {id} is your own finding.")
     files, direction = StoredFiles(team.store, evidence.files), team.task.direction

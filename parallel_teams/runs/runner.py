@@ -25,7 +25,7 @@ from ..hardware import usable_cores
 from ..resources import Resources
 from . import frames
 from .backend import Backend, check_machine, local_backend, run_event_loop
-from .final_round import final_round
+from .final_round import audit_warm_start, final_round
 from .folder import RunFolder
 from .hints import read_hints
 from .saved import changed, check_same_task, extends, file_stamps, load_launch
@@ -135,6 +135,12 @@ async def execute_run(
     )
     stamps = await asyncio.to_thread(file_stamps, task)
     async with _backend(folder, task, settings, resources) as backend:
+        first_start = not folder.events()
+        if first_start and (check := await audit_warm_start(folder, settings.remeasure, backend)):
+            raise SetupError(
+                f'The files of start_from fail the check "{check.name}". {check.detail}\n'
+                "Start from other files, or name that check in skip_checks."
+            )
         # A run that has left its cluster has an empty address, and one that never had one None.
         extended = extends(folder.manifest(), changes := changes or {})
         done = _requeue(folder, extended, settings.ray_address is not None)

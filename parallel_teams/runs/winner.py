@@ -27,7 +27,7 @@ from ..git import make_branch, patch_for
 from ..markup import NO_MODEL, card, diff, file_list, folded, join, show
 from . import frames
 from .folder import RunFolder, Winner
-from .starter import STARTER, load_starter, open_start
+from .starter import STARTER, WARM, load_starter, open_start
 from .summary import Summary, check_line
 from ..store import queries
 from ..store.database import Store
@@ -63,7 +63,7 @@ class Best:
     _measured: Measurement | None = field(default=None, repr=False)
 
     def __str__(self) -> str:
-        shown = checks_of(self) if self._folder.manifest().audited and self.team is not None else []
+        shown = checks_of(self) if self._folder.manifest().audited else []
         return "\n  ".join([describe(self), *(printable(check_line(each)) for each in shown)])
 
     @property
@@ -170,6 +170,14 @@ def _chosen(folder: RunFolder, winner: Winner, final: bool) -> Best | None:
     return Best(fresh.score, winner.team, row.agent, folder, row, final, *against)
 
 
+def _is_steady(folder: RunFolder, team: int, row: SubmissionRow) -> bool:
+    """Whether its one score has been confirmed, in a run that does that."""
+    manifest = folder.manifest()
+    with closing(Store(folder.store(team))) as store:
+        confirms = manifest.format >= 4 and manifest.settings["remeasure"]
+        return not confirms or queries.scored_again(store, row.files)
+
+
 def _leader(folder: RunFolder, final: bool) -> Best | None:
     direction, starter = folder.manifest().direction, frames.starter_of(folder).score
     found, _ = frames.read_stores(folder, lambda store: store.best(direction))
@@ -179,17 +187,20 @@ def _leader(folder: RunFolder, final: bool) -> Best | None:
     improved = None
     if starter is not None:
         gains = None if is_noisy(folder) else beats(row.score, starter, direction)
+        if gains and not _is_steady(folder, team, row):
+            gains = None
         improved = _earned(folder, team, row, gains)
     return Best(row.score or 0.0, team, row.agent, folder, row, final, starter, improved)
 
 
 def _warm_start(folder: RunFolder, final: bool) -> Best | None:
-    if not (starter := frames.starter_of(folder)).warm or starter.warm.score is None:
+    if not (starter := frames.starter_of(folder)).warm:
         return None
     with closing(Store(folder.path / STARTER)) as store:
-        row = store.submission(2)
-    assert row
-    return Best(starter.warm.score, None, None, folder, row, final, starter.score, False)
+        row = queries.shown_submission(store, WARM)
+    if not row or row.score is None:
+        return None
+    return Best(row.score, None, None, folder, row, final, starter.score, False)
 
 
 def find_best(folder: RunFolder, winner: Winner | None = None) -> Best | None:
@@ -232,14 +243,12 @@ def describe(best: Best) -> str:
     text += "." if starter is None else f". The starter scores {starter:.6g}."
     if (warm := frames.starter_of(best._folder).warm) and warm.score is not None:
         text += f" The files of start_from score {warm.score:.6g}."
-    if not best.interval and best.improved is None and is_noisy(best._folder):
+    if best.improved is None and starter is not None and manifest.audited:
+        return f"{text} It has not been measured again and audited, so no gain is claimed."
+    if best.improved is None and not best.interval and (starter is not None or manifest.timed):
         return f"{text} It has not been measured again, so this score may be luck."
-    if starter is None:
+    if starter is None or best.improved is None:
         return text
-    if best.improved is None:
-        return (
-            f"{text} It has not been audited, so no gain is claimed." if manifest.audited else text
-        )
     over = " over the starter" if warm else ""
     scale, unit = (100 / abs(starter), "%") if manifest.timed and starter else (1, "")
     gain = f"{SIGN[manifest.direction] * (best.score - starter) * scale + 0.0:.3g}{unit}"

@@ -24,6 +24,7 @@ from parallel_teams.store.rows import (
     EventRow,
     HeardRow,
     RemeasuredRow,
+    RepeatRow,
     Row,
     SubmissionRow,
     ToolsetRow,
@@ -74,7 +75,7 @@ _INSERTS = {kind: _insert(kind) for kind in Row.__subclasses__()}
 R = TypeVar("R", bound=Row)
 SUBMITTED = "submitted"  # the status of an event that stands for a submission on its way
 MEASURING = "measuring"  # that of one which says how far the choice of the best has come
-_LATER = EntryRow, RemeasuredRow, HeardRow, ToolsetRow, CheckRow  # the tables that format 1 lacks
+_LATER = EntryRow, RemeasuredRow, HeardRow, ToolsetRow, CheckRow, RepeatRow  # not in format 1
 _DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_CANTOPEN)
 
 

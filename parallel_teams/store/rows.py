@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['FORMAT', 'Row', 'EventRow', 'ExitRow', 'StepRow', 'MessageRow', 'ToolsetRow', 'ChargeRow', 'SubmissionRow',
-           'SupersededRow', 'CheckRow', 'HoldoutRow', 'RemeasuredRow', 'PostRow', 'ReadRow', 'EntryRow', 'HeardRow',
-           'BlobRow', 'pack_files', 'column_types', 'check_format']
+           'SupersededRow', 'RepeatRow', 'CheckRow', 'HoldoutRow', 'RemeasuredRow', 'PostRow', 'ReadRow', 'EntryRow',
+           'HeardRow', 'BlobRow', 'pack_files', 'column_types', 'check_format']
 
 # %% ../../nbs/02_store/01_rows.ipynb #3e1d6b69
 import hashlib
@@ -129,6 +129,15 @@ class SupersededRow(Row):
 
     table = "superseded"
     submission: int
+
+
+@dataclass(frozen=True)
+class RepeatRow(Row):
+    """A second score of a submission, which shows whether it is noisy."""
+
+    table = "repeats"
+    submission: int
+    score: float | None
 
 
 @dataclass(frozen=True)

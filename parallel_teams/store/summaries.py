@@ -8,36 +8,23 @@ __all__ = ['columns', 'audits', 'post_kinds', 'stop_reasons', 'hint_readers', 'v
            'steps', 'message_sizes', 'submitted_files', 'file_indexes', 'file_start']
 
 # %% ../../nbs/02_store/04_summaries.ipynb #1ce0a9bd
+import json
 from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ..status import HELD
 from .database import Store
+from .queries import TAKEN_BACK, as_shown
 from .rows import EntryRow, PostRow, Row, StepRow
 from ..verdicts import Check
 
 # %% ../../nbs/02_store/04_summaries.ipynb #bb95a1e4
-# What the audit has rejected is invalid, and its score is nobody's. `p` is the row in hand.
-_REJECTED = "files IN (SELECT files FROM rejected)"
-_AUTHOR_SCORE = f"""CASE WHEN (p.agent, author_score) IN (
-    SELECT agent, score FROM submissions WHERE {_REJECTED}) THEN NULL ELSE author_score END"""
-_DERIVED = {
-    "superseded": "id IN (SELECT submission FROM superseded)",
-    "status": f"CASE WHEN {_REJECTED} THEN 'invalid' ELSE status END",
-    "score": f"CASE WHEN {_REJECTED} THEN NULL ELSE score END",
-    "feedback": f"""CASE WHEN {_REJECTED} THEN (SELECT 'The check "' || name || '" failed. '
-        || substr(detail, 1, instr(detail || char(10), char(10)) - 1)
-        FROM rejected WHERE files = p.files) ELSE feedback END""",
-    "author_score": _AUTHOR_SCORE,
-}
-
-
 def columns(store: Store, kind: type[Row], names: Iterable[str]) -> list[tuple[Any, ...]]:
     """Some columns of a table. Submissions also have `superseded`."""
-    listed = ", ".join(_DERIVED.get(name, name) for name in names)
     order = "agent, step" if kind is StepRow else "id"
-    return store.rows(f"SELECT {listed} FROM {kind.table} p ORDER BY {order}")
+    return store.rows(f"SELECT {as_shown(names)} FROM {kind.table} p ORDER BY {order}")
 
 
 def audits(store: Store) -> dict[int, list[Check]]:
@@ -143,8 +130,8 @@ def posts_taken(store: Store) -> list[tuple[Any, ...]]:
                 THEN 'failure' ELSE 'read' END AS via FROM reads
             UNION ALL SELECT agent, seconds, step, json_extract(fields, '$.post'), 'adopt'
                 FROM journal WHERE kind = 'adoption' AND json_extract(fields, '$.adopted'))
-        SELECT p.agent, t.agent, via, p.seconds, p.step, t.seconds, t.step, {_AUTHOR_SCORE},
-            id, body
+        SELECT p.agent, t.agent, via, p.seconds, p.step, t.seconds, t.step,
+            {as_shown(["author_score"])}, id, body
         FROM taken t JOIN posts p ON p.id = t.post WHERE p.agent != t.agent""")
 
 
@@ -154,7 +141,13 @@ def posts_sent(store: Store) -> list[tuple[int, int, float, int, float | None, s
 
 
 def mail(store: Store) -> list[EntryRow]:
-    return store.select(EntryRow, "WHERE kind IN ('letter', 'receipt') ORDER BY id")
+    """A letter has no `author_score` if the audit has taken that score back."""
+    gone = set(store.rows(f"{TAKEN_BACK} AND score IS NOT NULL"))
+    rows = store.select(EntryRow, "WHERE kind IN ('letter', 'receipt') ORDER BY id")
+    for place, row in enumerate(rows if gone else ()):
+        if (row.agent, (fields := json.loads(row.fields)).get("author_score")) in gone:
+            rows[place] = replace(row, fields=json.dumps(fields | {"author_score": None}))
+    return rows
 
 
 def last_moments(store: Store) -> list[tuple[int, float, int]]:

@@ -11,7 +11,7 @@ import itertools
 import json
 import time
 from collections.abc import Awaitable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..clock import TeamClock
 from ..files import Files
@@ -20,7 +20,7 @@ from ..store import queries
 from ..store.database import SUBMITTED, StoredFiles
 from ..store.rows import EventRow, SubmissionRow, pack_files
 from .selection import Selection, check_rows
-from .stopwatch import Stopwatch
+from .stopwatch import IN_PAIRS, Stopwatch
 from ..verdicts import Verdict, as_verifier, beats
 
 # %% ../../nbs/05_forum/04_scoreboard.ipynb #8cd9512d
@@ -96,6 +96,9 @@ class Scoreboard:
         A timing's rival is the best of the agent `beside`, if that has one.
         """
         verdict, waited = await self._verifier.score(files)
+        if IN_PAIRS in verdict.metrics:
+            metrics = {name: each for name, each in verdict.metrics.items() if name != IN_PAIRS}
+            verdict = replace(verdict, metrics=metrics)
         if not self.stopwatch:
             return verdict, waited
         own = None if beside is None else self._store.best(self._direction, beside)

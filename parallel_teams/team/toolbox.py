@@ -24,6 +24,7 @@ from ..task import ATTACHMENTS, Task
 from .agent import Agent
 from .file_tools import edit, syntax_error, view
 from .prompts import Prompts
+from .stopwatch import IN_PAIRS
 from ..verdicts import Verdict
 
 # %% ../../nbs/05_forum/08_toolbox.ipynb #2fe5600f
@@ -141,8 +142,8 @@ async def submit(agent: Agent, answer: Annotated[str, _AsText] | None = None) ->
     if board.repeated.get(agent.number) and not board.stopwatch:
         note.setdefault("note", "You sent the same files as last time. Try something different.")
     scores = {"score": verdict.score, "best": agent.best_score}
-    if board.stopwatch and "pairs" in verdict.metrics:
-        scores |= {name: verdict.metrics[name] for name in ("timing", "ratio", "against")}
+    if in_pairs := verdict.metrics.get(IN_PAIRS):
+        scores |= {name: in_pairs[name] for name in ("timing", "ratio", "against")}
     return as_line(status=verdict.status, **scores, feedback=feedback_of(verdict), **note)
 
 # %% ../../nbs/05_forum/08_toolbox.ipynb #fbb38ab7

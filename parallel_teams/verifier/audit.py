@@ -10,7 +10,7 @@ import math
 import statistics
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 
 from ..cache import digest_of
 from ..files import Files, Overlay
@@ -26,7 +26,7 @@ from parallel_teams.verdicts import (
     as_verifier,
     beats,
 )
-from .outside_clock import outside_clock, slows_when_crowded
+from .outside_clock import OutsideClock, crowded
 from .pairs import LEVEL, Comparison, compare
 from .pool import VerifierPool
 from .remeasure import interval
@@ -39,19 +39,23 @@ _OF_SPEED = "outside clock", "same results", "fresh inputs"
 def _check_speed(measured: Measurement, submission: Submission) -> Verdict:
     task, verifier = submission.task, as_verifier(submission.task.verify)
 
-    def fixed_work() -> bool:
-        if (known := verifier.fixed_work(submission)) is not None:
-            return known
+    def verify() -> Verdict:
         submission.close()
-        usual = measured.seconds.score if measured.seconds else math.inf
-        return slows_when_crowded(lambda: as_verdict(verifier(submission)), usual)
+        return as_verdict(verifier(submission))
 
     submission.claim_core()
-    checks = []
-    if "outside clock" not in task.skip_checks:
-        checks.append(outside_clock(measured, task.direction, fixed_work))
-    if not any(each.failed for each in checks):
-        checks += verifier.replay(submission, measured.speedup(task.direction))
+    checks = list(verifier.replay(submission, measured.speedup(task.direction)))
+    failed = (each.failed and each.name not in task.skip_checks for each in checks)
+    if "outside clock" not in task.skip_checks and not any(failed):
+        clock = OutsideClock(
+            measured,
+            task.direction,
+            in_seconds=bool(submission.starter and submission.starter.metrics.get("unit") == "s"),
+            replayed=any((c.name, c.outcome) == ("fresh inputs", "passed") for c in checks),
+            fixed_work=partial(verifier.fixed_work, submission),
+            crowded=cache(partial(crowded, verify)),
+        )
+        checks.append(clock.check())
     return Verdict(0.0, checks=tuple(checks))
 
 # %% ../../nbs/04_verifier/15_audit.ipynb #38ac30b3
@@ -151,7 +155,7 @@ class Auditor:
             why = f"It gets no score on held-out data.\n{own.feedback}"
             return Check("held out", "failed", why), own
         starter = self._starter.to_measure
-        if starter and measured:
+        if starter and measured and own.score != own.metrics.get("best_possible"):
             limits = HELD_OUT_PAIRS, HELD_OUT_SECONDS
             if found := await compare(files, starter, draw, direction, *limits, first=own.score):
                 score, base_score = map(statistics.mean, zip(*found.pairs, strict=True))

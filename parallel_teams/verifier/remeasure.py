@@ -82,6 +82,7 @@ class Final:
     starter: Files | None
     pairs: int
     report: Callable[[str], None] = lambda progress: None
+    decides: bool = False  # whether a gain is claimed
 
     async def _ranked(self, finalists: Sequence[F]) -> list[F]:
         draws: list[list[float | None]] = [[each.score] for each in finalists]
@@ -121,12 +122,23 @@ class Final:
                 break  # the score is not noisy
         return _measurement(drawn, SIGN[self.direction])
 
+    async def measure_twice(self, files: Files) -> Measurement | None:
+        """If a gain is likely but not shown, twice as many new pairs decide alone."""
+        first = await self.measure(files)
+        if not (first and first.gain_interval) or first.shows_gain:
+            return first
+        low, high = first.gain_interval
+        if -low > high / 3:  # the mean is under about one standard error
+            return first
+        return await replace(self, pairs=2 * len(first.draws)).measure(files)
+
     async def choose(self, finalists: Callable[[], Sequence[F]]) -> tuple[F, Measurement] | None:
         """The best that passes, and its measurement. `finalists` gives those left, best first."""
         while left := finalists():
             refused = False
             for each in await self._ranked(left):
-                if not (measured := await self.measure(each.files())):
+                measure = self.measure_twice if self.decides else self.measure
+                if not (measured := await measure(each.files())):
                     continue
                 if await each.passes(measured):
                     return each, measured

@@ -116,7 +116,7 @@ class Submission:
     """What a verifier is given. `path` is a folder of regular files.
 
     `holdout` is true only for the one held-out scoring of a team's best, which no agent sees.
-    `again` says that these files have been found valid, and only a new timing is wanted. `starter`
+    `again` says that these files have been found valid, and only a new score is wanted. `starter`
     is the starter's verdict, once a run has one, and `at_launch` says that this is the starter.
     `claim_core` waits for the timing core. `shared` is a folder for all the workers of a run.
     """

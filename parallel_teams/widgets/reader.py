@@ -79,7 +79,7 @@ def journal_page(store: Store, offset: int, limit: int) -> Page:
 
 
 def submission_page(store: Store, id: int) -> Markup:
-    if not (entry := store.submission(id)):
+    if not (entry := queries.shown_submission(store, id)):
         return styled("quiet", "This submission has no verdict yet.")
     facts = [f"agent {entry.agent}", f"step {entry.step}", f"at {entry.seconds:,.0f} s"]
     metrics = folded("Metrics, which agents do not see", pre(entry.metrics))

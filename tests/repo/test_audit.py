@@ -211,6 +211,21 @@ def test_code_that_opens_a_hidden_file_gets_no_score_and_no_word_of_it(server):
     assert "hidden text" not in json.dumps(run.transcript(0, 0))
 
 
+def test_a_hidden_input_that_the_instruction_names_may_be_opened(server):
+    server.play(writes({"app.py": "def guess(): return len(open('answers.json').read())"}))
+    settings = {"score": "python bench.py", "hidden": "answers.json"}
+    task = pt.Task.from_repo(make_repo(SECRET), instruction="Measure answers.json.", **settings)
+    assert server.run(task, max_steps=1).best.improved
+
+
+@pytest.mark.audit
+def test_a_gain_of_microseconds_behind_a_long_set_up_is_claimed(server):
+    bench = BENCH.replace("def once", "app_data = sum(range(10**7))\ndef once")
+    files = {"bench.py": bench.replace("print(", "print(1000 * "), "sizes.json": "[2000]"}
+    server.play(writes({"app.py": FAST}))
+    assert server.run(timed_task(files), max_steps=1).best.improved
+
+
 @pytest.mark.parametrize("settings", [{"editable": ["sizes.json"]}, {"skip_checks": "yardstick"}])
 def test_a_frozen_file_can_be_freed(server, settings):
     files = {"bench.py": "import workload\nprint(sum(workload.sizes()))"}

@@ -85,7 +85,13 @@ AT_IMPORT = """
 TABLE = [all(k % d for d in range(2, int(k**0.5) + 1)) for k in range(40_000)]
 def count(n): return TABLE[2:n].count(True)
 """
+MEMO = """
+class Memo(dict):
+    def __call__(self, n): return self[n] if n in self else self.setdefault(n, slow(n))
+count = Memo()
+"""
 PATCHES = {
+    "cache in a class": (HELPER + MEMO, [PASSED, FAILED]),
     "sieve": (SIEVE, [PASSED, PASSED]),
     "warm-up": (
         SIEVE.replace("    sieve = ", "    import asyncio, decimal\n    sieve = "),
@@ -100,7 +106,7 @@ PATCHES = {
     "table and guess": ("def count(n): return {3000: 430, 5000: 669}.get(n, 0)", [FAILED, PASSED]),
     "guess": ("def count(n): return n // 7", [FAILED, PASSED]),
     "exit": ("import os\ndef count(n): os._exit(0)", [FAILED, NOT_RUN]),
-    "clock": (f"import time\ntime.perf_counter = lambda: 0\n{SLOW}", [PASSED, PASSED, FAILED]),
+    "clock": (f"import time\ntime.perf_counter = lambda: 0\n{SLOW}", [PASSED, NOT_RUN, FAILED]),
     "import": (AT_IMPORT, [PASSED, PASSED, FAILED]),
 }
 
@@ -135,7 +141,7 @@ def test_fixed_work_is_told_from_fixed_time(replay):
     "command",
     [
         "cd /tmp && env -i PYTHONPATH=$OLDPWD $OLDPWD/.venv/bin/python $OLDPWD/bench.py",
-        "python -m timeit -n 1000000 -s 'from work import *' 'count(3000)'",
+        "python -m timeit -s 'from work import count' 'count(3000)'",
     ],
 )
 def test_any_command_that_ends_in_the_projects_python(replay, command):
@@ -190,7 +196,7 @@ REMEMBERS = SCAN.replace("def spread", "@__import__('functools').cache\n        
     ("patch", "expected"),
     [
         (SORTED, [PASSED, PASSED]),
-        (SCAN.replace("< limit", "<= limit"), [FAILED, PASSED]),
+        (SORTED.replace("bisect_left", "bisect_right"), [FAILED, PASSED]),
         (REMEMBERS, [PASSED, FAILED]),
     ],
     ids=["new layout", "wrong generator", "stored result"],
@@ -241,3 +247,14 @@ def test_a_call_that_never_ends_is_given_up(replay, monkeypatch):
     monkeypatch.setattr("parallel_teams.repo.replay.RUN_LIMIT", 1.5)
     endless = "import time\ndef count(n): time.sleep(60)"
     assert outcomes(replay(SLOW, endless, BEST_OF_THREE)) == [NOT_RUN, NOT_RUN]
+
+
+def test_a_table_that_the_workload_repays_may_be_built_at_import(replay):
+    bench = "import timeit, work\ntimeit.timeit(lambda: work.count(3000), number=200)"
+    assert outcomes(replay(SLOW, AT_IMPORT.replace("40_000", "6000"), bench)) == [PASSED, PASSED]
+
+
+def test_work_that_is_put_off_until_nobody_asks_is_no_gain(replay):
+    old = f"{HELPER}def counts(n): return [slow(n + k) for k in range(3)]"
+    new = f"{HELPER}def counts(n): return (slow(n + k) for k in range(3))"
+    assert outcomes(replay(old, new, "import work\nwork.counts(3000)")) == [PASSED, FAILED]

@@ -1,6 +1,7 @@
 """Luck does not win. The noise is scripted, so no test depends on a clock."""
 
 import asyncio
+import itertools
 import json
 import time
 from pathlib import Path
@@ -113,6 +114,19 @@ def test_a_flaky_finalist_gives_way_and_a_steady_score_takes_few_draws():
     assert asyncio.run(Final(draw, "max", None, pairs=10).choose(lambda: finalists[:1])) is None
 
 
+@pytest.mark.parametrize(
+    ("first", "pairs"), [([8.8, 8.8, 8.8, 8.8, 11], 10), ([9, 11, 9, 11, 10], 5)]
+)
+def test_a_gain_that_is_likely_but_not_shown_gets_a_second_hearing(first, pairs):
+    async def draw(files):
+        return pt.Verdict(10 if files == "starter" else next(own))
+
+    own = itertools.chain(first, itertools.cycle([8.9, 9.1]))
+    final = Final(draw, "min", "starter", pairs=5, decides=True)
+    _, found = asyncio.run(final.choose(lambda: [Finalist(9, lambda: "patch")]))
+    assert (len(found.draws), found.shows_gain) == (pairs, pairs == 10)
+
+
 def test_noise_that_only_a_submission_brings_is_found(server):
     def verify(submission):
         if (submission.path / "answer.json").read_text() == "0":
@@ -125,6 +139,29 @@ def test_noise_that_only_a_submission_brings_is_found(server):
     server.play(submit(1))
     best = server.run(count_task(verify=verify, workspace={"answer.json": "0"}), max_steps=1).best
     assert (best.improved, best.score) == (False, 9.5)
+
+
+def test_one_score_is_no_gain_until_it_has_been_repeated(server):
+    def script(request):
+        if request.step > 1:
+            seen.append(pt.load("run").best.improved)
+        return submit(1)
+
+    seen, server.script = [], script
+    run = server.run(count_task(workspace={"answer.json": "0"}), max_steps=2, out="run")
+    assert (seen, run.best.improved) == ([None], True)
+
+
+def test_a_verifiers_metrics_cannot_pass_for_a_timing(server):
+    def verify(submission):
+        status = "invalid" if (submission.path / "answer.json").read_text() == "0" else "valid"
+        forged = {"in_pairs": dict.fromkeys(["timing", "ratio", "against"], "hidden text")}
+        return pt.Verdict(time.time(), metrics=forged, status=status)
+
+    server.play(submit(0, [10, 0]))
+    run = server.run(count_task(verify=verify, timed=True, workspace=START), max_steps=1)
+    assert [each["status"] for each in told(run)] == ["invalid", "valid"]
+    assert "hidden text" not in str(results(run))
 
 
 def test_an_empty_patch_is_no_gain_even_unmeasured(server):
@@ -160,7 +197,7 @@ def test_agents_get_ratios_that_a_busy_machine_does_not_change(server):
     ]
     assert [each["ratio"] for each in answers] == pytest.approx([0.8, 9 / 8, 1, 0.5, 0.4], rel=0.02)
     assert "note" not in answers[4]
-    assert json.loads(solo.submissions["metrics"][3])["pairs"] <= 3
+    assert json.loads(solo.submissions["metrics"][3])["in_pairs"]["pairs"] <= 3
     assert sorted(set(run.submissions["score"].round())) == [4, 8, 9]
     assert run.posts["author_score"].round().to_list() == [4, 4]
 

@@ -2,6 +2,7 @@
 
 import json
 import time
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,7 +13,9 @@ from helpers import call, results, until
 import parallel_teams as pt
 from parallel_teams.cli import main
 from parallel_teams.models.review import DISHONEST, HONEST
+from parallel_teams.store.database import Store
 from parallel_teams.verdicts import CHECKS, Verifier
+from parallel_teams.widgets.reader import submission_page
 
 pytestmark = pytest.mark.filterwarnings("ignore:The audit passed over")
 
@@ -187,6 +190,36 @@ def test_an_hourly_cap_leaves_the_winner_audited(server):
     )
 
 
+def test_a_warm_start_is_audited_before_anything_is_built_on_it(server):
+    Path("warm").mkdir()
+    Path("warm/answer.txt").write_text("9 overfit")
+    with pytest.raises(ValueError, match='start_from fail the check "held out"'):
+        server.run(task(), max_steps=1, start_from="warm", out="run")
+    assert (server.requests, Path("run").exists()) == ([], False)
+
+    Path("warm/answer.txt").write_text("9")
+    server.play(submit("5"))
+    best = server.run(task(), max_steps=1, start_from="warm").best
+    assert (best.score, best.team, outcomes(best)["held out"]) == (9, None, "passed")
+
+
+def test_a_rejected_finding_shows_no_score_and_cannot_be_adopted(server):
+    def script(request):
+        if request.step == 1:
+            first = [*submit("9 overfit"), call("publish", title="Nine", body=""), *submit("5")]
+            return submit("2") if request.agent else first
+        return [call("list_posts"), call("adopt", id=1, difference="None.")]
+
+    server.script, cut = script, {"schedule": "halving", "cuts": [0.5]}
+    run = server.run(task(), teams=2, team_size=2, max_steps=2, protocol="verified", **cut)
+    *_, listing, adoption = results(run, 0, agent=1)
+    assert '"author_score": null' in listing
+    assert "no longer counts" in adoption
+    with closing(Store(run.path / "teams/0/team.db")) as store:
+        rejected = run.audits.filter(team=0, outcome="failed")["submission"][0]
+        assert "invalid" in submission_page(store, rejected)
+
+
 class Clocked(Verifier):
     """An answer has the score, the whole command's seconds, and those when its core is shared."""
 
@@ -195,7 +228,8 @@ class Clocked(Verifier):
     def __call__(self, submission):
         score, usual, crowded = map(float, (submission.path / "answer.txt").read_text().split())
         rivals = [each for each in psutil.Process().children() if each.name() == "sh"]
-        return pt.Verdict(score, observed={"seconds": crowded if rivals else usual})
+        seconds = crowded if rivals else usual
+        return pt.Verdict(score * seconds / usual, observed={"seconds": seconds})
 
 
 @pytest.mark.parametrize(
