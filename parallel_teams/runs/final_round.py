@@ -56,10 +56,11 @@ def team_bests(folder: RunFolder, audit: AuditOf | None, count: int) -> list[Tea
 
     direction, distinct = folder.manifest().direction, dict[str, TeamBest]()
     bests, _ = frames.read_stores(folder, lambda store: store.best(direction))
+    earlier, _ = frames.read_stores(folder, frames.measurement_of)
     rows = [(team, row) for team, row in bests.items() if row]
     for team, row in sorted(rows, key=lambda each: -SIGN[direction] * (each[1].score or 0)):
-        best = TeamBest(row.score or 0, partial(files, team, row.files), folder, team, row, audit)
-        distinct.setdefault(row.files, best)
+        own = row.score or 0, partial(files, team, row.files), folder, team, row, audit
+        distinct.setdefault(row.files, TeamBest(*own, earlier=earlier[team]))
     return list(distinct.values())[:count]
 
 # %% ../../nbs/10_runs/17_final_round.ipynb #b1589995
@@ -93,15 +94,13 @@ async def _choose(folder: RunFolder, pairs: int, backend: Backend, hurried: bool
         if await left[0].passes(None):
             return None
     direction = folder.manifest().direction
-    final = Final(
-        backend.draw, direction, starter.to_measure, pairs, folder.report_measuring, decides=True
-    )
+    final = Final(backend.draw, direction, starter.to_measure, pairs, folder.report_measuring)
     if not (found := await final.choose(finalists)):
         return None
     best, measured = found
     winner = Winner(team=best.team, submission=best.row.id, measurement=measured)
     if starter.warm and (warm := starter.warm.to_measure):
-        winner.against_warm = await replace(final, starter=warm).measure_twice(best.files())
+        winner.against_warm = await replace(final, starter=warm).measure(best.files())
     return winner
 
 
