@@ -12,6 +12,7 @@ from helpers import call, count_task, results, until
 
 import parallel_teams as pt
 from parallel_teams.runs.winner import describe
+from parallel_teams.verdicts import Measurement
 from parallel_teams.verifier.remeasure import Final, Finalist
 
 START = {"answer.json": "[10, 0]"}
@@ -114,17 +115,14 @@ def test_a_flaky_finalist_gives_way_and_a_steady_score_takes_few_draws():
     assert asyncio.run(Final(draw, "max", None, pairs=10).choose(lambda: finalists[:1])) is None
 
 
-@pytest.mark.parametrize(
-    ("first", "pairs"), [([8.8, 8.8, 8.8, 8.8, 11], 10), ([9, 11, 9, 11, 10], 5)]
-)
-def test_a_gain_that_is_likely_but_not_shown_gets_a_second_hearing(first, pairs):
+@pytest.mark.parametrize(("noise", "earlier", "pairs"), [(0.1, 9, 10), (2, 9, 30), (2, 9.9, 10)])
+def test_more_pairs_are_taken_where_noise_would_hide_a_likely_gain(noise, earlier, pairs):
     async def draw(files):
         return pt.Verdict(10 if files == "starter" else next(own))
 
-    own = itertools.chain(first, itertools.cycle([8.9, 9.1]))
-    final = Final(draw, "min", "starter", pairs=5, decides=True)
-    _, found = asyncio.run(final.choose(lambda: [Finalist(9, lambda: "patch")]))
-    assert (len(found.draws), found.shows_gain) == (pairs, pairs == 10)
+    own, team = itertools.cycle([9 - noise, 9 + noise]), Measurement(earlier, (0, 0), (), 10)
+    found = asyncio.run(Final(draw, "min", "starter", pairs=10).measure("patch", team))
+    assert (len(found.draws), found.shows_gain) == (pairs, earlier == 9)
 
 
 def test_noise_that_only_a_submission_brings_is_found(server):
