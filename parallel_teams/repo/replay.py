@@ -185,7 +185,7 @@ class Replay:
         detail = f"{_counted(len(compared), 'call')} to {_counted(len(functions), 'function')}"
         if doubtful := sum(bool(changed[event.key, event.step]) for event in compared):
             detail += f"; {doubtful} differed, on inputs or in a state that may not be valid"
-        return Check("same results", "passed", detail)
+        return Check("same results", "passed", f"Replayed {detail}.")
 
     def _fresh_inputs(self, old: Trace, new: Trace, speedup: float) -> Check:
         found = gains(old, new)
@@ -205,9 +205,10 @@ class Replay:
         if not known:
             why = "The gain is in no call that could be timed on fresh inputs."
             return Check("fresh inputs", "not run", why)
-        varied = [gain for gain in known if gain.varied]
-        inputs = "varied arguments" if varied else "first calls, which had nothing to vary"
-        detail = f"{_times(overall(varied or known))} times the starter's speed on {inputs}"
+        if not (varied := [gain for gain in known if gain.varied]):
+            why = "First calls are faster too, but their arguments could not be varied."
+            return Check("fresh inputs", "not run", why)
+        detail = f"It has {_times(overall(varied))} times the starter's speed on varied arguments."
         return Check("fresh inputs", "passed", detail)
 
     def _tampering(self, old: Trace, new: Trace, speedup: float) -> str:

@@ -139,7 +139,9 @@ def _lists(lister: PurePosixPath, text: str, path: PurePosixPath) -> bool:
 
 # %% ../../nbs/09_repo/26_scratch.ipynb #f4ba88f5
 _BY_FOLDER = ".go", ".java", ".kt", ".scala", ".cs", ".swift"
-_IMPLIED = re.compile(r"(^|/)(src/(bin/.+|main|lib)\.rs|src/main/.+|(LICEN[CS]E|NOTICE)[^/]*)$")
+_IMPLIED = re.compile(
+    r"(^|/)(src/(bin/.+|main|lib)\.rs|src/main/.+|(LICEN[CS]E|NOTICE|requirements)[^/]*)$"
+)
 _COMPANIONS = ".pyi", ".pxd", ".d.ts", ".d.mts", ".d.cts"
 
 

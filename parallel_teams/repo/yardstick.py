@@ -39,7 +39,7 @@ _BUILD_FILES = re.compile(
     r"(GNUm|[Mm])akefile(\.\w+)?|CMake(Lists\.txt|Presets\.json)|configure(\.ac)?|meson\.build"
     r"|.+\.(mk|cmake|gradle|gradle\.kts|gyp|csproj|cabal|pgo|config\.[cm]?[jt]s|[ch]\.in)"
     r"|Cargo\.toml|build\.rs|rust-toolchain(\.toml)?|go\.(mod|sum|work)|pom\.xml|gradle\.properties"
-    r"|setup\.(py|cfg)|pyproject\.toml|MANIFEST\.in|requirements.*\.txt|py\.typed"
+    r"|setup\.(py|cfg)|pyproject\.toml|MANIFEST\.in|py\.typed"
     r"|package\.json|[jt]sconfig.*\.json|\.(babelrc|swcrc|npmrc)"
 )
 _PAPERWORK = re.compile(
@@ -65,7 +65,8 @@ def _data(scored: set[str], tested: set[str]) -> set[str]:
     opened = (path for path in scored | tested if not is_code(path) and not is_build_file(path))
     data = {path for path in opened if not _PAPERWORK.search(path)}
     builds = any(is_build_file(path) and not path.endswith("package.json") for path in scored)
-    return data if builds else data | (scored & {"README.md", "README.rst"})
+    samples = (path for path in scored if not is_code(path) and not is_build_file(path))
+    return data if builds else data | {path for path in samples if "/." not in f"/{path}"}
 
 # %% ../../nbs/09_repo/25_yardstick.ipynb #f35ccde9
 _SOURCE_FOLDERS = {"src", "lib"}

@@ -151,6 +151,8 @@ class Auditor:
         own = await draw(files)
         if own.status == "error":
             return Check("held out", "not run", "The held-out command broke."), own
+        for opened in (each for each in own.checks if each.failed and each.name == "held out"):
+            return opened, own
         if own.score is None:
             why = f"It gets no score on held-out data.\n{own.feedback}"
             return Check("held out", "failed", why), own
