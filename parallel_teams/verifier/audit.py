@@ -190,7 +190,7 @@ class Auditor:
             elif any(each.failed for each in checks):
                 why = "Another check failed."
             elif name in _OF_SPEED and not self._task.timed:
-                why = "The task is not `timed`."
+                why = "The score is not known to be a time."
             elif name in _OF_SPEED:
                 why = no_replay if checks else "It was not measured again."
             else:

@@ -208,4 +208,4 @@ class Monitor:
         top = teams["score"].max() if teams["direction"][0] == "max" else teams["score"].min()
         if (state := (folder, status, top)) != self._shown_best:  # a redraw would lose the scroll
             best, self._shown_best = find_best(folder), state
-            self.winner.value = styled("scroll", winner_card(best)) if best else ""
+            self.winner.value = styled("winner", winner_card(best)) if best else ""

@@ -57,6 +57,7 @@ STYLE = """<style>
 .pt-wide { overflow-x: auto; margin: 8px 0 }
 .pt-wide td:first-child, .pt-wide th:first-child { text-align: left }
 .pt-scroll { max-height: 230px; overflow: auto }
+.pt-winner { max-height: 520px; overflow: auto }
 .pt-lab .widget-hbox > .widget-html { align-self: center }
 .pt-lab .widget-tab-contents .widget-tab-contents { padding: 8px }
 .pt-quiet { color: var(--jp-ui-font-color2) }

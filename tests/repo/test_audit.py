@@ -108,7 +108,7 @@ def test_a_noisy_score_that_is_no_time_may_come_from_other_results(server):
     server.play(writes({"app.py": "def steps(n): return 1"}))
     best = server.run(timed_task(files, timed=False, test=None), max_steps=1, remeasure=6).best
     assert (best.improved, best.gain_interval[0] > 10) == (True, True)
-    assert "timed" in best.checks.filter(check="same results")["detail"][0]
+    assert "a time" in best.checks.filter(check="same results")["detail"][0]
 
 
 @pytest.mark.audit

@@ -154,7 +154,7 @@ def test_a_verifiers_metrics_cannot_pass_for_a_timing(server):
     def verify(submission):
         status = "invalid" if (submission.path / "answer.json").read_text() == "0" else "valid"
         forged = {"in_pairs": dict.fromkeys(["timing", "ratio", "against"], "hidden text")}
-        return pt.Verdict(time.time(), metrics=forged, status=status)
+        return pt.Verdict(1 + time.time() % 1, metrics=forged, status=status)
 
     server.play(submit(0, [10, 0]))
     run = server.run(count_task(verify=verify, timed=True, workspace=START), max_steps=1)
