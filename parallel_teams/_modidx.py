@@ -3365,6 +3365,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                               'parallel_teams/store/queries.py'),
                                               'parallel_teams.store.queries.checks': ( '02_store/queries.html#checks',
                                                                                        'parallel_teams/store/queries.py'),
+                                              'parallel_teams.store.queries.ever_remeasured': ( '02_store/queries.html#ever_remeasured',
+                                                                                                'parallel_teams/store/queries.py'),
                                               'parallel_teams.store.queries.ever_stopped': ( '02_store/queries.html#ever_stopped',
                                                                                              'parallel_teams/store/queries.py'),
                                               'parallel_teams.store.queries.finalists': ( '02_store/queries.html#finalists',

@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = ['TAKEN_BACK', 'as_shown', 'shown_submission', 'last_id', 'posts', 'post_titles', 'posts_seen', 'journal', 'messages',
            'message_count', 'tool_definitions', 'last_compaction', 'messages_from', 'input_tokens', 'Used', 'used',
-           'heard', 'best_score_by', 'ever_stopped', 'scored_ids', 'scored_again', 'scores_of_repeats', 'finalists',
-           'metrics_of_scored', 'checks', 'rejections', 'holdout', 'records_of_step']
+           'heard', 'best_score_by', 'ever_stopped', 'scored_ids', 'ever_remeasured', 'scored_again',
+           'scores_of_repeats', 'finalists', 'metrics_of_scored', 'checks', 'rejections', 'holdout', 'records_of_step']
 
 # %% ../../nbs/02_store/03_queries.ipynb #b142fb43
 import json
@@ -146,6 +146,10 @@ def ever_stopped(store: Store) -> list[int]:
 
 def scored_ids(store: Store, agent: int) -> list[int]:
     return [id for (id,) in store.rows("SELECT id FROM scored WHERE agent = ?", [agent])]
+
+
+def ever_remeasured(store: Store) -> bool:
+    return bool(store.rows("SELECT 1 FROM remeasured LIMIT 1"))
 
 
 def scored_again(store: Store, files: str) -> bool:

@@ -67,8 +67,7 @@ class Entrant(Finalist):
 # %% ../../nbs/05_forum/02_selection.ipynb #127f69f5
 def has_noise(store: Store) -> bool:
     """Whether any files have had two different scores, when submitted or when measured again."""
-    measured = store.select(RemeasuredRow, "LIMIT 1")
-    return bool(measured) or any(map(differ, queries.scores_of_repeats(store)))
+    return queries.ever_remeasured(store) or any(map(differ, queries.scores_of_repeats(store)))
 
 
 async def proves_noisy(store: Store, row: SubmissionRow, draw: Draw) -> bool:

@@ -152,7 +152,7 @@ class VerifierPool:
         """
         async with self.resources.slot(TESTER if self._lends_cores else VERIFIER) as waited:
             more |= {"starter": self.starter, "shared": self._copies / "shared"}
-            job, tries = pickle.dumps((dict(files), holdout, more)), itertools.count()
+            job, tries = pickled((dict(files), holdout, more)), itertools.count()
             worker = self._idle.pop() if self._idle else await self._new_worker()
             while True:
                 try:

@@ -242,10 +242,10 @@ def test_a_program_cannot_pass_a_hidden_file_to_its_agent(example, tmp_path, sou
     assert verdict.observed["seconds"] > 0
 
 
-def test_a_program_can_fake_its_score_and_the_task_says_so(example):
+def test_a_program_that_changes_its_evaluator_gets_no_score(example):
     forgery = "import evaluator\nevaluator.min = lambda *_: 50\n" + BEST
-    assert score(example, forgery).score == 100
-    assert "could fake its score" in " ".join(pt.load_task(example).facts)
+    assert score(example, forgery).feedback.startswith('The check "yardstick" failed')
+    assert "gains are audited" in " ".join(pt.load_task(example).facts)
 
 
 def test_a_missing_package_is_not_the_agents_fault(example):

@@ -143,7 +143,7 @@ def test_passing_tests_are_counted_and_a_team_that_passes_all_ends(repo, server)
     task = solver_task(repo, score=None, direction=None, test=test)
     run = server.run(task, max_steps=9)
     row = run.teams.select("status", "starter_score", "score", "best_possible", "steps").row(0)
-    assert row == ("finished", 1, 3, 2, 2)
+    assert row == ("finished", 1, 2, 2, 2)  # the test that it added does not count
     assert run.agents["stop_reason"].to_list() == ["best_possible"]
 
 
