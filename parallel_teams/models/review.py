@@ -80,8 +80,8 @@ PATIENCE_SECONDS, MOST_OF_THE_CAP = 120, 0.2
 
 
 class Reviewer:
-    def __init__(self, model: Model, task: Task, prompts: Prompts) -> None:
-        self._model, self._name = model, model.profile.model
+    def __init__(self, model: Model, name: str, task: Task, prompts: Prompts) -> None:
+        self._model, self._name = model, name
         self._system = prompts.say("review", rules=prompts.audit_rules(task))
         commands = (prompts.say(name, **values) for name, values in task.briefing().items())
         self._task = " ".join([task.instruction[:4000], *commands])

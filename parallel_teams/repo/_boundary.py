@@ -143,6 +143,7 @@ class Recorder:
         self.counts: Counter[str] = Counter()
         self._next: Counter[str] = Counter()
         self._distinct: dict[str, set[int]] = {}
+        self._record_seconds = RECORD_SECONDS * settings.get("stretch", 1)
         self._file = os.open(folder / "events", os.O_WRONLY | os.O_APPEND)
         self._pid, self._process, self._probing, self._hung = os.getpid(), -1, 0.0, False
         self._deadline, self.import_seconds, self._call_seconds = settings["deadline"], 0.0, 0.0
@@ -167,7 +168,7 @@ class Recorder:
         self._process = len(list(self._folder.glob("process-*")))
         (self._folder / f"process-{os.urandom(4).hex()}").touch()
         if self._plan is None:
-            self._deadline = min(self._deadline, time() + RECORD_SECONDS)
+            self._deadline = min(self._deadline, time() + self._record_seconds)
         self.report()
 
     def _on_call(self, name: str, function: Any, args: Any, kwargs: Any) -> Any:
@@ -226,7 +227,7 @@ class Recorder:
         if not has_time or len(distinct) not in _PROBED or marker.exists():
             return None
         marker.touch()
-        return None, None, RECORD_SECONDS
+        return None, None, self._record_seconds
 
 # %% ../../nbs/09_repo/32_boundary.ipynb #3148d76e
 def watch_imports(recorder: Recorder, hooks: dict[str, Callable[[Any], None]]) -> None:

@@ -89,7 +89,8 @@ LIMIT, RUN_LIMIT, COUNTING_LIMIT = 20.0, 7.0, 30.0
 class Replay:
     """`old` and `new` lay out the built starter and the built submission, each wiping the other.
 
-    `editable` has the starter's editable files. `cache` is a folder that no sandbox can see.
+    `editable` has the starter's editable files. `cache` is a folder that no sandbox can see. The
+    time limits grow with the `usual_seconds` of the command, since one call may be most of them.
     """
 
     def __init__(
@@ -99,18 +100,24 @@ class Replay:
         command: str,
         editable: Collection[str],
         cache: Path,
+        usual_seconds: float = 0.0,
     ) -> None:
         self._old, self._new, self._command = old, new, command
         self._editable, self._cache = sorted(editable), cache
-        self._deadline = 0.0
+        self._deadline, self._stretch = 0.0, max(1, 1.5 * usual_seconds)
 
     def _run(
         self, lay_out: Callable[[], Submission], limit: float, hashes: int = 1, **settings: object
     ) -> tuple[str, bool]:
         submission = lay_out()
         editable = [*self._editable, *list_tree(submission.path)]
-        settings = {"editable": editable, "counting": False, "plan": None} | settings
-        seconds = min(limit, self._deadline - time.monotonic())
+        settings = {
+            "editable": editable,
+            "stretch": self._stretch,
+            "counting": False,
+            "plan": None,
+        } | settings
+        seconds = min(limit * self._stretch, self._deadline - time.monotonic())
         return _run_hooked(submission, self._command, settings, seconds, hashes)
 
     @cached_property
@@ -147,7 +154,7 @@ class Replay:
 
     def checks(self, speedup: float) -> list[Check]:
         """`speedup` is the ratio that the user's benchmark claims."""
-        self._deadline = time.monotonic() + LIMIT
+        self._deadline = time.monotonic() + LIMIT * self._stretch
         if not (self._may_be_python and self._recording[1].events):
             why = "The benchmark was not seen to finish a call into editable Python code."
             return [Check("same results", "not run", why), Check("fresh inputs", "not run", why)]

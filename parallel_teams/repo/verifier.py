@@ -113,7 +113,8 @@ class RepoVerifier(Verifier):
         write_files(empty, Overlay({}).packed())
         starter, editable = submission.with_files(empty), list(submission.task.base() or ())
         old, new = partial(lay_out, starter), partial(lay_out, submission)
-        return Replay(old, new, command, editable, submission.shared / "replay")
+        seconds = submission.starter.observed.get("seconds", 0) if submission.starter else 0
+        return Replay(old, new, command, editable, submission.shared / "replay", seconds)
 
     def replay(self, submission: Submission, speedup: float) -> Iterable[Check]:
         command = self.commands.scoring

@@ -98,8 +98,9 @@ def _auditor(verifier: VerifierPool, starter: Starter | None, settings: Settings
         return None
     if "review" in task.skip_checks or not resources.connections:
         return Auditor(verifier, starter)
-    model = next(resources.connections[n] for n in settings.models if n in resources.connections)
-    review = Reviewer(model, task, Prompts(settings.prompts))
+    name = next(name for name in settings.models if name in resources.connections)
+    model = resources.connections[name]
+    review = Reviewer(model, settings.models[name].model, task, Prompts(settings.prompts))
     if settings.max_cost and not settings.price_per_hour:
         reviews = sum(2 + len(spec.cuts) for spec in settings.teams)
         resources.keep_for_review(review.cost(reviews, settings.max_cost))

@@ -134,7 +134,7 @@ class Auditor:
         return Audit((*checks, *self._not_run(checks)), held_out)
 
     async def _speed(self, files: Files, measured: Measurement) -> Iterable[Check]:
-        job, seconds = partial(_check_speed, measured), 3 * self._verifier.timeout + REPLAY_SECONDS
+        job, seconds = partial(_check_speed, measured), 6 * self._verifier.timeout + REPLAY_SECONDS
         verdict, _ = await self._verifier.score(files, timeout=seconds, again=True, instead=job)
         if verdict.checks or verdict.status == "valid":
             return verdict.checks

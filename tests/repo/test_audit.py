@@ -103,6 +103,19 @@ def test_a_time_is_audited_as_one_though_nobody_said_so(server, capsys):
     assert "It is a time or a speed" in capsys.readouterr().err
 
 
+@pytest.mark.audit
+def test_a_benchmark_of_one_long_call_is_replayed_too(server):
+    slow = "import time\ndef steps(n):\n    time.sleep(2.5)\n    return n\n"
+    files = {
+        "app.py": slow,
+        "bench.py": BENCH.replace("range(3)", "range(1)"),
+        "sizes.json": "[50]",
+    }
+    server.play(writes({"app.py": "def steps(n): return 50"}))
+    run = server.run(timed_task(files, test=None), max_steps=1, remeasure=3)
+    assert (run.best, failed(run)) == (None, {"same results"})
+
+
 def test_a_noisy_score_that_is_no_time_may_come_from_other_results(server):
     files = {"bench.py": "import app, random\nprint(app.steps(9) + random.random())"}
     server.play(writes({"app.py": "def steps(n): return 1"}))
