@@ -87,6 +87,7 @@ def _wait(run: "pt.Run", detach: bool) -> int:
 
 # %% ../nbs/13_interfaces/03_cli.ipynb #b21fb47f
 _SEVERAL: dict[str, Any] = {"action": "append", "metavar": "PATH"}
+_FLAG: dict[str, Any] = {"action": "store_const", "const": True}
 REPO_FLAGS: dict[str, dict[str, Any]] = {
     "instruction": {"help": "what agents are to do"},
     "editable": {"help": "what agents may change; once for each path", **_SEVERAL},
@@ -99,9 +100,10 @@ REPO_FLAGS: dict[str, dict[str, Any]] = {
     "build": {"help": "a command to run before the tests, in place of our own"},
     "image": {"help": "a container image that has the toolchain"},
     "direction": {"choices": ["max", "min"]},
-    "timed": {"help": "the score is a timing", "action": "store_const", "const": True},
+    "timed": {"help": "the score is a timing", **_FLAG},
     "hidden": {"help": "tests or data that agents do not get", **_SEVERAL},
     "holdout": {"help": "a command that scores each team's best once more"},
+    "show_feedback": {"help": "pass on a score's feedback despite --hidden", **_FLAG},
     "skip_checks": {"help": "a check of the audit to leave out", "action": "append"},
     "commit": {"help": "where agents start; by default HEAD"},
     "requirements": {"help": "a package, in place of the repository's own", "action": "append"},
