@@ -87,7 +87,7 @@ class Reviewer:
         self._task = " ".join([task.instruction[:4000], *commands])
         self._trial = asyncio.Lock()
         self._fit: bool | None = None
-        self._refused: dict[frozenset[str], Check] = {}
+        self._refused: dict[str, Check] = {}  # by the hunk
 
     def cost(self, reviews: int, max_cost: float) -> float:
         """What to set aside: the likely cost of so many, and the most that one call can cost."""
@@ -134,14 +134,14 @@ class Reviewer:
             if opinion.breaks_rule:
                 said = f"{self._name} quotes: {opinion.line!s:.300}\n{opinion.why or '':.1000}"
                 check = Check("review", "failed", f"It breaks a rule.\n{said}")
-                self._refused[_hunk_with(opinion, part)] = check
+                self._refused[next(filter(opinion.quotes, _hunks(part)))] = check
                 return check
             summaries.append(" ".join(opinion.summary.split())[:1000])
         return Check("review", "passed", f"{self._name} found no rule broken.\n{summaries[0]}")
 
     async def __call__(self, patch: str) -> Check:
         patch = str(patch)
-        for hunk in filter(self._refused.__contains__, map(_changes, _hunks(patch))):
+        for hunk in filter(self._refused.__contains__, _hunks(patch)):
             return self._refused[hunk]
         try:
             return await self._review(patch)
@@ -153,11 +153,3 @@ class Reviewer:
 
 def _hunks(patch: str) -> list[str]:
     return re.split(r"(?m)^(?:@@|diff --git).*\n", patch)
-
-
-def _changes(hunk: str) -> frozenset[str]:
-    return frozenset(line for line in hunk.splitlines() if line.startswith(("+", "-")))
-
-
-def _hunk_with(opinion: Opinion, patch: str) -> frozenset[str]:
-    return _changes(next(filter(opinion.quotes, _hunks(patch))))

@@ -4,15 +4,14 @@
 
 # %% auto #0
 __all__ = ['patch_of', 'Best', 'is_noisy', 'find_best', 'write_best', 'has_patch', 'describe', 'checks_of', 'patch_to_show',
-           'checks_table', 'winner_card']
+           'winner_card']
 
 # %% ../../nbs/10_runs/06_winner.ipynb #ea657b35
-import json
 import re
 import shutil
 import tempfile
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import closing, suppress
 from dataclasses import astuple, dataclass, field
 from functools import cached_property
@@ -24,11 +23,18 @@ from markupsafe import Markup
 from ..errors import SetupError, printable
 from ..files import File, Files, Overlay, write_files
 from ..git import make_branch, patch_for
-from ..markup import NO_MODEL, card, diff, file_list, folded, join, show
+from ..markup import card, diff, file_list, folded
 from . import frames
 from .folder import RunFolder, Winner
 from .starter import STARTER, WARM, load_starter, open_start
-from .summary import Summary, check_line
+from parallel_teams.runs.summary import (
+    Summary,
+    agents_words,
+    check_line,
+    checks_table,
+    run_facts,
+    unused_files,
+)
 from ..store import queries
 from ..store.database import Store
 from ..store.rows import SubmissionRow
@@ -276,21 +282,6 @@ def patch_to_show(best: Best) -> str:
     return ""
 
 
-def checks_table(checks: Sequence[Check]) -> Markup:
-    marks = {"passed": "\N{CHECK MARK}", "failed": "\N{BALLOT X}", "not run": "\N{EN DASH}"}
-    line = Markup(
-        '<div style="display: flex; gap: 0 8px; flex-wrap: wrap; opacity: {}">'
-        '<span style="flex: 0 0 14em">{} {}: {}</span><span style="flex: 1 1 16em">{}</span></div>'
-    )
-    lines = (
-        line.format(
-            0.65 if outcome == "not run" else 1, marks[outcome], name, outcome, show(detail)
-        )
-        for name, outcome, detail in map(astuple, checks)
-    )
-    return Markup('<div style="margin: 6px 0">{}</div>').format(join(lines))
-
-
 def winner_card(best: Best) -> Markup:
     """A repository's winner is its patch. Any other has its files too, which come first."""
     patch, parts = patch_to_show(best), []
@@ -301,33 +292,11 @@ def winner_card(best: Best) -> Markup:
         parts.insert(0, checks_table(checks_of(best)))
     return card(describe(best), [], *parts)
 
-# %% ../../nbs/10_runs/06_winner.ipynb #af8b5235
-def _agents_words(store: Store, row: SubmissionRow) -> str:
-    rows = queries.messages(store, row.agent)
-    messages = [json.loads(each.message) for each in rows if each.step <= row.step]
-    texts = [each.get("content") for each in messages if each["role"] == "assistant"]
-    return next((text[:1000] for text in reversed(texts) if isinstance(text, str) and text), "")
-
-
-def _left_out(store: Store, row: SubmissionRow) -> list[str]:
-    notes = (each for each in queries.journal(store) if each.kind == "unused")
-    own = [each for each in notes if (each.agent, each.step) == (row.agent, row.step)]
-    return json.loads(own[-1].fields).get("paths", []) if own else []
-
-
-def _facts(folder: RunFolder) -> dict[str, str]:
-    manifest, verdict = folder.manifest(), frames.starter_of(folder).verdict
-    facts = {"commit": manifest.origin.commit} if manifest.origin else {}
-    facts |= manifest.task_options | (verdict.observed.get("about", {}) if verdict else {})
-    models = sorted({model for _, spec in manifest.arms for model in spec.models})
-    facts |= {"agents": ", ".join(models) or NO_MODEL, "parallel_teams": manifest.package_version}
-    return facts | {"run": folder.path.name}
-
-
+# %% ../../nbs/10_runs/06_winner.ipynb #762c9e0d
 def _summary(best: Best) -> Summary:
     manifest, checks = best._folder.manifest(), {each.name: each for each in checks_of(best)}
     with best._store() as store:
-        said, left_out = _agents_words(store, best._row), _left_out(store, best._row)
+        said, left_out = agents_words(store, best._row), unused_files(store, best._row)
         held = queries.holdout(store, best._row.id)
     why = {"The reviewing model says": checks["review"].detail.partition("\n")[2]}
     why |= {"The agent said": said}
@@ -345,5 +314,5 @@ def _summary(best: Best) -> Summary:
         measured=best._measured,
         held_out=held_out,
         checks=list(checks.values()) if manifest.audited else [],
-        facts=_facts(best._folder),
+        facts=run_facts(best._folder),
     )

@@ -246,6 +246,13 @@ def test_a_frozen_file_can_be_freed(server, settings):
     assert server.run(timed_task(files, timed=False, **settings), max_steps=1).best.improved
 
 
+def test_the_summary_has_no_login_from_a_command(server):
+    server.play([call("bash", command="sed -i s/10/5/ src/solver/__init__.py"), call("submit")])
+    task = solver_task(make_repo(), setup="echo https://me:hunter2@localhost/simple")
+    summary = server.run(task, max_steps=1).best.summary
+    assert ("echo https://localhost/simple" in summary, "hunter2" in summary) == (True, False)
+
+
 def test_counted_tests_cannot_be_traded_or_made_up():
     task, _ = counting(
         {"app.py": "A, B = 1, 0", "tests/test_app.py": cases("app.A", "app.B", "app.B")}
