@@ -62,7 +62,7 @@ def test_crlf_is_in_the_checkout_and_not_in_the_branch(server, prefix):
         "deletion(-)",
     ]
     assert git(repo, "show", f"{branch}:{prefix}src/new.py") == "new.py\n"
-    assert git(repo, "show", f"{branch}:{prefix}src/mixed.bat") == "a\r\nb\nx\r\n"
+    assert git(repo, "show", f"{branch}:{prefix}src/mixed.bat") == "a\r\nb\nnew.py\r\n"
     assert pt.verify(quick_task(repo / prefix, score=score), best.path).score == 5
 
 
