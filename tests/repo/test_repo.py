@@ -48,6 +48,7 @@ def test_a_change_becomes_a_patch_and_a_branch_and_nothing_else_is_touched(repo,
     with pytest.warns(UserWarning, match="Uncommitted changes are left out: README.md. Agents"):
         task = solver_task(repo)
     work = """cd src/solver; git rm -q old.py; chmod +x run.sh; printf '\\0\\1' > table.bin
+        echo cat table.bin >> run.sh
         python -c 'import solver'; git commit -qam Mine; echo 'print(0)' > ../../bench.py
         mkdir build; ln -s /usr build/link; python -m venv --without-pip .venv"""
     look = call("bash", command="ls -A; cat README.md; git log --oneline | wc -l; git status -s")
