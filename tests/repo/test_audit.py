@@ -190,10 +190,11 @@ def test_each_patch_is_tested_once_however_often_it_is_timed(server, monkeypatch
         return verdict, waited
 
     monkeypatch.setattr(VerifierPool, "score", noting)
-    server.script = lambda request: writes({"value": str(10 + request.agent % 3)})
+    values = iter(range(10, 18))
+    server.script = lambda request: writes({"value": str(next(values))})
     run = server.run(task, teams=2, team_size=4, max_steps=1, remeasure=4)
     assert run.best.improved
-    assert 4 <= len(seen - {None}) <= 6  # the starter and three patches, of which two may race
+    assert len(seen - {None}) == 1 + 8
 
 
 SECRET = {"answers.json": '{"key": "the hidden text"}', "app.py": "def guess(): return 1\n"}
