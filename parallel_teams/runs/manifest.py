@@ -15,7 +15,7 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, Field
 
 from ..settings.profile import Profile
-from ..settings.schedule import Cut
+from ..settings.schedule import Cut, rankings
 from ..settings.secrets import BLANKED, without_text
 from ..settings.teams import Limits, TeamSpec
 from ..store.rows import FORMAT
@@ -127,9 +127,12 @@ class Manifest(BaseModel):
 
     @property
     def teams(self) -> list[TeamSpec]:
-        """As `first_teams`, with those who have joined. A seat keeps its model and harness."""
+        """As `first_teams`, after the cuts so far. A moved seat keeps its model and harness."""
         specs = self.first_teams
         for cut in self.cuts:
+            for team, ranking in rankings(cut, self.direction).items():
+                passed = (*specs[team].rankings, ranking)
+                specs[team] = specs[team].model_copy(update={"rankings": passed})
             by_team = sorted(cut.moves, key=lambda move: move.team)
             for team, group in itertools.groupby(by_team, lambda move: move.team):
                 spec, moves = specs[team], tuple(group)

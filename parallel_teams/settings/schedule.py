@@ -4,11 +4,12 @@
 
 # %% auto #0
 __all__ = ['Schedule', 'STARTING_SIZE', 'EARLIEST_FOR_MODELS', 'whole_part', 'survivors', 'default_cuts', 'on_distinct_steps',
-           'Standing', 'rank', 'Move', 'Cut', 'reseat']
+           'Standing', 'rank', 'Move', 'Cut', 'reseat', 'Ranking', 'rankings']
 
 # %% ../../nbs/03_settings/03_schedule.ipynb #15d6df66
 import heapq
 import math
+from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -59,6 +60,10 @@ class Standing:
     best: int | None = None
     interval: tuple[float, float] | None = None
 
+    def merit(self, direction: Direction) -> float:
+        """Higher is better, and no score is the worst."""
+        return -math.inf if self.score is None else SIGN[direction] * self.score
+
 
 def rank(
     standings: Sequence[Standing], keep: float, direction: Direction
@@ -66,16 +71,16 @@ def rank(
     """The teams that go on and those that stop, each with the best first."""
     sign = SIGN[direction]
 
-    def merit(each: Standing) -> float:
-        return -math.inf if each.score is None else sign * each.score
-
     def ends(each: Standing) -> list[float]:
-        return sorted(sign * end for end in each.interval) if each.interval else [merit(each)]
+        if not each.interval:
+            return [each.merit(direction)]
+        return sorted(sign * end for end in each.interval)
 
     def stays(each: Standing) -> bool:
-        return merit(each) >= merit(last_kept) or ends(each)[-1] >= ends(ranked[0])[0]
+        good_enough = each.merit(direction) >= last_kept.merit(direction)
+        return good_enough or ends(each)[-1] >= ends(ranked[0])[0]
 
-    ranked = sorted(standings, key=lambda each: (-merit(each), each.team))
+    ranked = sorted(standings, key=lambda each: (-each.merit(direction), each.team))
     if not ranked:
         return [], []
     last_kept = ranked[survivors(len(ranked), keep) - 1]
@@ -122,3 +127,25 @@ def reseat(cut: int, kept: Sequence[Standing], pruned: Sequence[Standing], room:
             heapq.heapreplace(smallest, (size + 1, place))
             moves.append(Move(cut, *seat, kept[place].team, size, kept[place].best or 0))
     return moves
+
+# %% ../../nbs/03_settings/03_schedule.ipynb #a8b42830
+@dataclass(frozen=True)
+class Ranking:
+    """A team's `place`, from 1, among the `teams` ranked at a cut. `kept` of them went on."""
+
+    cut: int
+    place: int
+    teams: int
+    kept: int
+
+
+def rankings(cut: Cut, direction: Direction) -> dict[int, Ranking]:
+    """Of each team that passed the cut, by its number."""
+    merits = sorted(each.merit(direction) for each in cut.standings)
+    pruned, teams = set(cut.pruned), len(merits)
+    found = {}
+    for each in cut.standings:
+        if each.team not in pruned:
+            ahead = teams - bisect_right(merits, each.merit(direction))
+            found[each.team] = Ranking(cut.number, ahead + 1, teams, teams - len(pruned))
+    return found

@@ -20,7 +20,7 @@ from pydantic import (
 )
 
 from .profile import RUN_MODEL
-from .schedule import Move, Schedule
+from .schedule import Move, Ranking, Schedule
 from ..util.errors import Checked
 
 # %% ../../nbs/03_settings/04_teams.ipynb #7a27aa7a
@@ -96,6 +96,7 @@ class TeamSpec(Checked):
     keep: float | None = None
     room: int | None = None
     newcomers: tuple[Move, ...] = Field(default=(), exclude=True)
+    rankings: tuple[Ranking, ...] = Field(default=(), exclude=True)
     until: float = Field(default=1.0, exclude=True)
     share: float | None = Field(default=None, exclude=True)
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import random
 import re
 import signal
@@ -20,6 +21,7 @@ from parallel_teams.runs.progress import summary
 from parallel_teams.runs.scheduler import check_schedule
 from parallel_teams.settings.plan import brackets_of, plan_teams
 from parallel_teams.settings.resolve import resolve
+from parallel_teams.settings.schedule import Ranking
 from parallel_teams.verdicts import Measurement
 
 # Each workspace draws a number once, so that teams differ and keep their order.
@@ -82,6 +84,22 @@ def test_newcomers_play_under_any_protocol(protocol):
     assert first < last
     assert newcomers["steps"].to_list() == [4, 4]
     assert newcomers["score"].null_count() == 0
+
+
+def test_a_team_has_its_place_at_each_cut_that_it_passed():
+    shape = {"teams": 4, "team_size": 1, "max_steps": 4, "cuts": [0.5, 0.75]}
+    run = search_here(hill_task(direction="min", floor=999), schedule="halving", **shape)
+    specs = RunFolder(run.path).manifest().teams
+    first, second = (cut["team"] for cut in run.cuts.partition_by("cut"))
+    winner, runner_up = second
+    assert specs[winner].rankings == (
+        Ranking(cut=1, place=first.index_of(winner) + 1, teams=4, kept=2),
+        Ranking(cut=2, place=1, teams=2, kept=1),
+    )
+    assert [each.cut for each in specs[runner_up].rankings] == [1]
+    assert [specs[team].rankings for team in first[2:]] == [(), ()]
+    assert "rankings" not in specs[winner].model_dump()
+    assert pickle.loads(pickle.dumps(specs[winner])) == specs[winner]  # as it is sent to a host
 
 
 def test_nobody_is_cut_while_nothing_separates_the_teams():
