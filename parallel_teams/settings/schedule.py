@@ -40,8 +40,7 @@ def default_cuts(teams: int, keep: float, for_models: bool = False) -> tuple[flo
         count += 1
     if not for_models:
         return tuple(n / (2 * count) for n in range(1, count + 1))
-    first = max(1 / (count + 1), EARLIEST_FOR_MODELS)
-    return tuple(first + (1 - 2 * first) * n / max(count - 1, 1) for n in range(count))
+    return tuple((count + n) / (2 * count) for n in range(count))
 
 
 def on_distinct_steps(cuts: Sequence[float], steps: int) -> tuple[float, ...]:
