@@ -114,6 +114,7 @@ class Verifier(ABC):
     is_users = False  # it calls the user's code in the worker itself
     wheels_only = False  # a stranger wrote the requirements, so pip may run none of their code
     times_in_pairs = False  # its score is a ratio to a reference that it has just timed
+    profiles = False  # it has a `profile` of its own
 
     @abstractmethod
     def __call__(self, submission: Any) -> object:
@@ -140,6 +141,10 @@ class Verifier(ABC):
     def fixed_work(self, submission: Any) -> bool | None:
         """Whether the benchmark does as much work with faster code, or None if that is unknown."""
         return None
+
+    def profile(self, submission: Any) -> str:
+        """Where a valid submission's time goes, as text for agents, or nothing."""
+        return ""
 
     def check_solvable(self, task: Any, sandbox: str) -> None:  # noqa: B027 (few can tell)
         """Raise a `SetupError` if no agent could get a score on this machine."""
@@ -218,7 +223,8 @@ class Starter:
     """The starting files. A verdict is None if it was not asked for, or not waited for.
 
     With `start_from`, `warm` is the same with the earlier best laid over it. `noisy` says that
-    these files got different scores at the launch.
+    these files got different scores at the launch. `profile` says where their time goes, and is
+    empty if nothing can profile the task.
     """
 
     files: Files
@@ -226,6 +232,7 @@ class Starter:
     holdout: Verdict | None = None
     warm: "Starter | None" = None
     noisy: bool = False
+    profile: str = ""
 
     @property
     def score(self) -> float | None:

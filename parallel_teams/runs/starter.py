@@ -33,6 +33,7 @@ def _rows(id: int, starter: Starter) -> list[Row]:
         rows += check_rows(id, verdict.checks)
     else:
         seen = {"noisy": starter.noisy, "about": verdict.observed.get("about", {})}
+        seen["profiles"] = {id: starter.profile, WARM: starter.warm.profile if starter.warm else ""}
         rows.append(EventRow(0.0, 0.0, "observed", json.dumps(seen)))
     if held := starter.holdout:
         rows.append(HoldoutRow(id, held.status, held.score, held.feedback, "{}"))
@@ -75,6 +76,7 @@ def load_starter(folder: RunFolder, with_files: bool = False) -> Starter | None:
             Verdict(held.score) if held else None,
             read(id + 1),
             seen.get("noisy", False),
+            seen.get("profiles", {}).get(str(id), ""),
         )
 
     if not (folder.path / STARTER).exists():

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['QUICK_SECONDS', 'TRIAL_SECONDS', 'best_possible', 'try_verifier']
 
-# %% ../../nbs/07_verifier/17_launch_check.ipynb #b0a5f4d3
+# %% ../../nbs/07_verifier/17_launch_check.ipynb #92f8ece2
+import asyncio
 import json
 import random
 import statistics
@@ -53,7 +54,21 @@ async def _with_repeats(verifier: VerifierPool, files: Files, first: Verdict) ->
         print(f"The score is noisy: the starter got {shown}. {what}", file=sys.stderr)
     return Starter(files, verifier.starter, noisy=differ(scores))
 
-# %% ../../nbs/07_verifier/17_launch_check.ipynb #d0f177ba
+# %% ../../nbs/07_verifier/17_launch_check.ipynb #146a40c6
+async def _with_profile(verifier: VerifierPool, files: Files, first: Verdict) -> Starter:
+    verifier.starter = first
+    if not verifier.profiles_aside:
+        starter = await _with_repeats(verifier, files, first)  # which may find that it is timed
+        return replace(starter, profile=await verifier.profile(files, at_launch=True))
+    repeats = asyncio.create_task(_with_repeats(verifier, files, first))
+    profile = asyncio.create_task(verifier.profile(files, at_launch=True))
+    try:
+        return replace(await repeats, profile=await profile)
+    finally:
+        profile.cancel()
+        await asyncio.gather(profile, return_exceptions=True)
+
+
 def _refusal(task: Task, verdict: Verdict, where: str) -> SetupError:
     why, output = verdict.feedback.partition("\n")[0], verdict.metrics.get("output")
     said = verdict.feedback if output is None else f"{why}\n{output}".strip()
@@ -73,7 +88,7 @@ async def _score_starter(verifier: VerifierPool, files: Files) -> Starter:
     print("Scoring the starter.", file=sys.stderr)
     first = await required(holdout=False)
     held_out = await required(holdout=True) if as_verifier(task.verify).holds_out else None
-    starter = await _with_repeats(verifier, files, first)
+    starter = await _with_profile(verifier, files, first)
     assert starter.verdict
     verifier.timeout = task.time_limit(max(seconds))
     verifier.starter = task.with_yardstick(starter.verdict, held_out)
@@ -136,7 +151,8 @@ async def _score_warm(verifier: VerifierPool, files: Files, starter: Starter) ->
     elif verifier.task.timed and starter.noisy and starter.score is not None:
         found = await compare(files, starter.files, verifier.draw, verifier.task.direction, 5, 60)
         verdict = replace(verdict, score=found.on_scale_of(starter.score)) if found else verdict
-    return Starter(files, verdict)
+    has_profile = starter.profile and verdict.score is not None
+    return Starter(files, verdict, profile=await verifier.profile(files) if has_profile else "")
 
 
 def _refuse_if_met(task: Task, starter: Starter, target: float | None) -> None:
