@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['ALONE', 'Tool', 'tool', 'Rejection', 'call_tool', 'as_line', 'blanks', 'fill', 'check_blanks', 'callable_by_a_model',
-           'Protocol']
+           'Briefing', 'Protocol']
 
 # %% ../nbs/02_core/02_protocol.ipynb #e0c75db3
 import inspect
@@ -13,7 +13,7 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import (
     AfterValidator,
@@ -37,11 +37,14 @@ class Tool:
     description: str
     arguments: type[BaseModel]
     function: Callable[..., Any]
+    unlisted: tuple[str, ...] = ()  # arguments that are taken, and not offered
 
     @property
     def parameters(self) -> dict[str, Any]:
         """The arguments as a JSON schema, without the keys that only cost tokens."""
         schema = self.arguments.model_json_schema()
+        for name in self.unlisted:
+            del schema["properties"][name]
         for part in (schema, *schema["properties"].values()):
             part.pop("title", None)
             part.pop("default", None)
@@ -132,6 +135,14 @@ def callable_by_a_model(function: Callable[..., Any]) -> Callable[..., Any]:
         raise ValueError(f"{name} needs a docstring, which is all that the model knows of it")
     return function
 
+# %% ../nbs/02_core/02_protocol.ipynb #c6648f6e
+@dataclass(frozen=True)
+class Briefing:
+    """What an agent is told before a step. A `fresh` one takes the place of its whole history."""
+
+    text: str
+    fresh: bool = False
+
 
 _Prompt = Annotated[str, AfterValidator(lambda text: check_blanks(text, {"team_size"}))]
 
@@ -152,6 +163,7 @@ class Protocol(Checked):
     lead: "Protocol | None" = None
     submits: bool = True
     needs_scores: bool = False
+    plays_alone: ClassVar[bool] = False  # it applies to a team of one too
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -168,6 +180,22 @@ class Protocol(Checked):
 
     def role_of(self, agent: int) -> "Protocol":
         return self.lead if self.lead and agent == 0 else self
+
+    def tools_for(self, task: Any) -> tuple[Callable[..., Any], ...]:
+        """Those that can work on this task."""
+        return self.tools
+
+    async def before_step(self, agent: Any) -> Briefing | None:
+        """Wait until the agent has work, and say what is new."""
+        return None
+
+    def orders(self, agent: Any) -> str:
+        """What the agent is working on, which a compaction must not lose."""
+        return ""
+
+    def steps_left(self, agent: Any) -> int | None:
+        """The steps that the agent's context has left, if they are limited."""
+        return None
 
 
 ALONE = Protocol(name="alone")

@@ -38,6 +38,7 @@ class StopReason(StrEnum):
     MINUTES = auto()
     MAX_STEPS = auto()
     MAX_AGENT_TOKENS = auto()
+    DONE = auto()  # it had nothing more to try, even in a fresh context
     DISMISSED = auto()  # by its protocol
     RETIRED = auto()  # its replies kept doing nothing
     REFUSED = auto()  # the provider turned its request down

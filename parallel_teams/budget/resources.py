@@ -72,6 +72,8 @@ class Money:
 
         def settle(purse: WeightedSemaphore) -> None:
             purse.give_back(dollars - bill.dollars)
+            if arm == REVIEW:  # those of hand-overs must leave enough for the final ones
+                self._move_to_review(max(0, self.set_aside / 2 - purse.free))
 
         bill = Bill(0.0)
         with ExitStack() as held:

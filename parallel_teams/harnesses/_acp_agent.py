@@ -245,9 +245,11 @@ class StockAgent:
         runner = ToolRunner(agent, self._program, model.sees_images)
         tool_format = calls_of(self._program.tools)
         conversation = Conversation(agent, tool_format, model.window.context, preamble)
-        while agent.begin_step():
+        while await conversation.begin_step():
+            if conversation.is_fresh:  # the program remembers which files the model has read
+                await self._program.stop()
             reply = await next_reply(conversation, model)
-            conversation.compaction += self._asides.settle()
+            agent.add_overhead(self._asides.settle())
             calls = conversation.record_reply(reply)
             for call in calls:
                 conversation.record_result(call, await runner.call(call))

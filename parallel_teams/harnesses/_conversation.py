@@ -16,45 +16,38 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..budget.resources import OutOfMoney, Resources
-from ._context import History
+from ._context import History, put_note, whole_note
 from ..models.client import Reply, size_of
 from ..models.connect import check_profile
 from ..models.faults import Fault, ModelError
 from ..models.prompt_cache import AgentCache
 from ..models.tool_formats import NativeCalls, ToolCall, ToolFormat
-from ..protocol import ALONE, Rejection, Tool, tool
+from ..protocol import ALONE, Briefing, Rejection, Tool, tool
 from ..settings.options import Settings
 from ..settings.protocols import find_protocol, team_protocols
 from ..status import StopReason
 from ..store import queries
 from ..store.rows import BlobRow, ConditionsRow, ToolFormatRow, ToolsetRow
 from ..task import Task
-from ..team.agent import Agent, Message, Usage
+from ..team.agent import Agent, Message
+from ..team.briefings import first_briefing, paragraphs, start_again
 from ..team.file_tools import Image
 from ..team.prompts import Prompts, catalogue, check_replacements
-from ..team.toolbox import BUILT_IN, toolbox
+from ..team.toolbox import BUILT_IN, MAX_NOTES, toolbox
 from ..util import messages, plugins
 from ..util.output import cut_middle
 
 # %% ../../nbs/09_agent_loop/19_conversation.ipynb #12418f50
 def _circumstances(agent: Agent) -> Iterator[str]:
     """What an agent is told at its start about its money, its schedule and its files."""
-    team, spec, say = agent.team, agent.team.spec, agent.team.prompts.say
+    spec, say = agent.team.spec, agent.team.prompts.say
     if agent.shell.sandbox.name == "landlock":
         yield say("no_tmp")
     if spec.share:
         yield say("share", dollars=f"{spec.share:.2f}")
     if spec.until < 1:
         yield say("cuts", shares=", ".join(f"{cut:.0%}" for cut in spec.cuts if cut >= spec.until))
-    move = spec.move_of(agent.number)
-    best = team.store.submission(move.submission) if move else None
-    if best:
-        yield say("handover", agent=best.agent, score=f"{best.score:.6g}")
-        titles = team.forum.best(agent.number)[:3] if "read_post" in agent.tools else []
-        if titles:
-            best_first = (f"{t.id}, {json.dumps(t.title, ensure_ascii=False)}" for t in titles)
-            yield say("handover.forum", count=team.forum.count, titles="; ".join(best_first))
-    elif agent.head_start:
+    if agent.head_start and not spec.move_of(agent.number):
         yield say("warm")
 
 # %% ../../nbs/09_agent_loop/19_conversation.ipynb #2d582071
@@ -66,29 +59,19 @@ class Preamble:
     context: str
 
 
-def _begin(agent: Agent, tool_format: ToolFormat, preamble: Preamble | None) -> History:
-    team, prompts, role = agent.team, agent.team.prompts, agent.role
-    nudge = prompts.nudge(role, team.size, "play" if team.task.interactive else team.task.opening)
-    identity = prompts.say("identity", number=agent.number, nudge=nudge)
+def _identity(agent: Agent, preamble: Preamble | None, nudge: str = "") -> str:
+    identity = agent.team.prompts.say("identity", number=agent.number, nudge=nudge).strip()
     identity = " ".join(filter(None, [identity, *_circumstances(agent)]))
-    starter = team.scoreboard.starter
-    starter = starter and (starter.warm or starter)
-    rules = prompts.system(
-        team.task,
-        role,
-        team.size,
-        tool_format.guide,
-        starter.score if starter else None,
-        bool(preamble),
-    )
-    if preamble:
-        rules = f"{preamble.instructions}\n\n{rules}".lstrip()
-        identity = f"{preamble.context}\n\n{identity}".lstrip()
-    system = {"role": "system", "content": rules}
-    opening = {"role": "user", "content": identity + agent.footer()}
-    team.store.append(ToolFormatRow(agent.number, tool_format.name))
-    agent.record([system, opening], opening=True)
-    return History(system, opening, size_of(tool_format.fields))
+    return paragraphs(preamble.context if preamble else "", identity)
+
+
+def _system(agent: Agent, tool_format: ToolFormat, preamble: Preamble | None) -> Message:
+    team, starter = agent.team, agent.team.scoreboard.starter
+    score = (starter.warm or starter).score if starter else None
+    about = team.task, agent.role, team.size, tool_format.guide, score
+    rules = team.prompts.system(*about, stock=bool(preamble))
+    instructions = preamble.instructions if preamble else ""
+    return {"role": "system", "content": paragraphs(instructions, rules)}
 
 # %% ../../nbs/09_agent_loop/19_conversation.ipynb #00a68794
 def _go_on(agent: Agent) -> str:
@@ -145,15 +128,56 @@ class Conversation:
         preamble: Preamble | None = None,
     ) -> None:
         self.agent, self.tool_format = agent, tool_format
-        self._window = window
-        self.history = _resume(agent, tool_format) or _begin(agent, tool_format, preamble)
+        self._preamble, agent.window = preamble, window
+        resumed = _resume(agent, tool_format)
+        system = _system(agent, tool_format, preamble)
+        self.history = resumed or History(system, {}, size_of(tool_format.fields))
+        self.history.identity = _identity(agent, preamble)
         _record_tools(agent, tool_format)
-        self.compaction = Usage()  # a summary is not a step, so the next step pays for it
-        self._failures = self._missing = self._calls = self._results = 0
+        self.is_fresh = False  # this step is the first of a context, after an earlier one
+        self._failures = self._missing = self._calls = self._results = self._talks = 0
         self._cut_off = self._empty = False
         self._images: list[Image] = []
         self._conditions: object = {}
         self._cache = AgentCache(f"{agent.team.store.path.absolute()} {agent.number}")
+
+    def open(self, briefing: str = "") -> None:
+        """Record the first two messages, and the tool format, which a resume must keep to."""
+        agent, team = self.agent, self.agent.team
+        first = "play" if team.task.interactive else team.task.opening
+        identity = _identity(
+            agent, self._preamble, team.prompts.nudge(agent.role, team.size, first)
+        )
+        self.history.replace(0, paragraphs(identity, briefing) + agent.footer())
+        agent.record_with_next(ToolFormatRow(agent.number, self.tool_format.name))
+        agent.record(self.history.messages, opening=True)
+
+    async def _brief(self, briefing: Briefing | None) -> None:
+        agent, history = self.agent, self.history
+        if not history.opening:
+            usual = "" if briefing and briefing.fresh else await first_briefing(agent)
+            self.open(paragraphs(usual, briefing.text if briefing else ""))
+        elif briefing and briefing.fresh:
+            unseen = (r.text for r in agent.heard if r.step == agent.step and r.kind != "hint")
+            note = whole_note(agent, history, paragraphs(*unseen, briefing.text)) + agent.footer()
+            put_note(agent, history, agent.step + 1, agent.step + 1, note)
+            self.is_fresh, self._talks = True, 0
+        elif briefing:
+            _tell(agent, history, {"role": "user", "content": briefing.text + agent.footer()})
+
+    async def begin_step(self) -> bool:
+        """As the agent's, once it has work and has been told what it needs."""
+
+        def goes_on() -> bool:
+            return not (agent.stop_reason or agent.why_stop())
+
+        agent, self.is_fresh = self.agent, False
+        briefing = await agent.role.before_step(agent) if goes_on() else None
+        if not briefing and goes_on():
+            briefing = await start_again(agent)
+        if briefing or goes_on():
+            await self._brief(briefing)
+        return agent.begin_step()
 
     def request_fields(self) -> dict[str, Any]:
         """What goes with the history in a request that is made now."""
@@ -169,14 +193,16 @@ class Conversation:
             self._conditions = reply.conditions
             row = ConditionsRow(agent.number, agent.step, json.dumps(reply.conditions))
             agent.team.store.append(row)
-        agent.record([message], reply.usage + self.compaction, [call.name for call in calls])
+        agent.record([message], reply.usage, [call.name for call in calls])
         self.history.add(agent.step, [message], reply.usage.input_tokens)
-        self.compaction = Usage()
         self._calls, self._results = len(calls), 0
         self._failures += 1  # until one of its calls gets something done
         self._cut_off = reply.truncated
         self._empty = not (calls or reply.message.get("content") or reply.truncated)
-        if not calls:
+        self._talks = 0 if calls or self._cut_off or self._empty else self._talks + 1
+        if self._talks == 2:
+            agent.end_context(cut_middle(message["content"], MAX_NOTES))
+        elif not calls:
             _tell(agent, self.history, {"role": "user", "content": _go_on(agent) + self._footer()})
         return calls
 
@@ -187,8 +213,10 @@ class Conversation:
             self._failures = 0
         if isinstance(result, Image):
             self._images.append(result)
-        if self._window:  # a step's results take about a third of it, at three bytes to a token
-            result = cut_middle(result, max(100, self._window // self._calls))
+        if (
+            window := self.agent.window
+        ):  # a step's results take about a third of it, at three bytes to a token
+            result = cut_middle(result, max(100, window // self._calls))
         if self._results == self._calls:
             result += self._footer()
         _tell(self.agent, self.history, self.tool_format.answer(call, result))

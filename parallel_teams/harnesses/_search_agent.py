@@ -95,11 +95,13 @@ class SearchAgent:
                 self.answer = values["answer"]
 
     async def call(self, name: str, /, **values: object) -> str:
-        arguments = json.dumps(values)
-        result = await self.agent.call(name, arguments)
-        self._calls.append((name, arguments, result))
-        self.learn(name, values, result)
+        result = await self.agent.call(name, json.dumps(values))
+        self.note_call(name, values, result)
         return result
+
+    def note_call(self, name: str, values: dict[str, Any], result: str) -> None:
+        self._calls.append((name, json.dumps(values), result))
+        self.learn(name, values, result)
 
     def point_of(self, answer: str) -> Point:
         named = json.loads(answer)

@@ -35,7 +35,7 @@ FLAGGED_TRIES = 3
 async def next_reply(conversation: Conversation, model: Model) -> Reply:
     agent, history, room = conversation.agent, conversation.history, model.window.room
     if room is not None and history.steps and history.estimate > NEARLY_FULL * room:
-        conversation.compaction += await compact(agent, model, history, max(room, 512))
+        await compact(agent, model, history, max(room, 512))
     flags = 0
     while True:
         try:
@@ -47,12 +47,12 @@ async def next_reply(conversation: Conversation, model: Model) -> Reply:
                 if flags < FLAGGED_TRIES:
                     continue
             # This raises the error again, unless a shorter history can help.
-            conversation.compaction += await recover(agent, model, history, error)
+            await recover(agent, model, history, error)
 
 
 async def agent_loop(agent: Agent, model: Model, tool_format: ToolFormat) -> None:
     conversation = Conversation(agent, tool_format, model.window.context)
-    while agent.begin_step():
+    while await conversation.begin_step():
         reply = await next_reply(conversation, model)
         for call in conversation.record_reply(reply):
             result = await agent.call(call.name, call.arguments)

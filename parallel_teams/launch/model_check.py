@@ -130,6 +130,7 @@ class Checks:
         agent.sees_images = model.sees_images
         (agent.workspace / "picture.png").write_bytes(picture())
         self.conversation = Conversation(agent, tool_format, model.window.context)
+        self.conversation.open()
         self.codes: list[str] = []
 
     async def _result(self, call: ToolCall, wanted: str) -> str:
@@ -193,9 +194,7 @@ class Checks:
         conversation, room = self.conversation, self.model.window.room or SMALL_WINDOW
         self.agent.begin_step()
         window = max(512, min(room, SMALL_WINDOW))
-        conversation.compaction += await compact(
-            self.agent, self.model, conversation.history, window
-        )
+        await compact(self.agent, self.model, conversation.history, window)
         if not str(self.watched.replies[-1].message.get("content") or "").strip():
             raise Failed("its summary was empty")
         conversation.remind(SAY_CODES)

@@ -15,9 +15,9 @@ PROMPT = f"""{verified.PROMPT} Only descriptions and scores are shared: explain 
 enough to rebuild it, and paste no solution."""
 
 
-def read_post(agent: Agent, id: int) -> str:
+async def read_post(agent: Agent, id: int) -> str:
     """Read one post."""
-    return verified.read(agent, id, with_verdict=False)
+    return await verified.read(agent, id, with_evidence=False)
 
 
 async def adopt(agent: Agent, id: int, difference: verified.Difference) -> str:

@@ -21,6 +21,7 @@ from types import ModuleType
 from typing import Any
 
 from ..budget.resources import Resources
+from ..harnesses._advisor import serve_advisor
 from ..models._litellm import InlineExecutor
 from ..models.current_prices import register
 from ..models.review import Reviewer
@@ -142,14 +143,19 @@ async def open_context(
         if settings.warm:
             warm = task.starting_files(for_agents.init_workspace, settings.warm)
         starter = await try_verifier(verifier, files or {}, settings.target, warm)
-        async with _serve(task, settings, resources) as harness:
+        async with (
+            _serve(task, settings, resources) as harness,
+            serve_advisor(settings, resources) as consult,
+        ):
             if harness.runs_commands:
                 for_agents.install()
             known = None if files is None else starter
             shared = harness, for_agents, verifier, resources, settings
             audit = _auditor(verifier, known, settings)
             watch.run = resources
-            yield RunContext(*shared, starter=known, warm=settings.warm, audit=audit)
+            yield RunContext(
+                *shared, starter=known, warm=settings.warm, audit=audit, consult=consult
+            )
 
 # %% ../../nbs/16_runs/31_backend.ipynb #bca755a3
 async def play_team(

@@ -7,13 +7,12 @@ __all__ = ['seat_share', 'for_model']
 
 # %% ../../nbs/03_settings/07_money.ipynb #0d625801
 from .options import Settings
-from .profile import RUN_MODEL
 from .teams import Arm, Limits
 
 # %% ../../nbs/03_settings/07_money.ipynb #7936dd1d
 def seat_share(settings: Settings, arm: Arm, set_aside: float = 0.0) -> float | None:
     """Each agent's part of the caps, where its own calls decide what it spends."""
-    profiles = (settings.models.get(name) for name in arm.model or [RUN_MODEL])
+    profiles = (settings.models.get(name) for name in settings.models_of(arm))
     if not any(each and not (each.price_per_hour or each.local) for each in profiles):
         return None
     for_agents = settings.max_cost and settings.max_cost - set_aside
@@ -23,7 +22,7 @@ def seat_share(settings: Settings, arm: Arm, set_aside: float = 0.0) -> float | 
 # %% ../../nbs/03_settings/07_money.ipynb #7fdfec28
 def for_model(settings: Settings, name: str) -> Settings:
     """The arms that use one model, with all that may limit them."""
-    arms = [arm for arm in settings.arms if name in (arm.model or [RUN_MODEL])]
+    arms = [arm for arm in settings.arms if name in settings.models_of(arm)]
     caps = filter(None, (settings.max_cost, *(arm.max_cost for arm in arms)))
     limits, merged = [settings.limits_of(arm).given for arm in arms], dict[str, float]()
     if all(limits):

@@ -13,7 +13,7 @@ from typing import Any
 from .arms import RUN, choose_arms
 from .file import RUN_KEYS, Values, fields_of, known_values, read_settings
 from .models import Models, layered_profile
-from .options import Options, Settings
+from .options import ROUNDS, Options, Settings
 from .plan import check_seats
 from .profile import RUN_MODEL, Profile
 from .teams import Arm, Limits
@@ -85,8 +85,26 @@ def _layers(arguments: Mapping[str, Any], defaults: Values) -> tuple[Values, Val
     return given, defaults
 
 
+_OF_ROUNDS = ("advisor", "round_steps")
+
+
+def _of_rounds(
+    given: Values, merged: Values, arms: list[Arm], searching: bool, models: Models
+) -> Values:
+    """A file's defaults for rounds are left out of a run that has none. A call's are a slip."""
+    if all(arm.protocol != ROUNDS for arm in arms):
+        for name in sorted(given.keys() & _OF_ROUNDS):
+            raise SetupError(Setting(name), " applies only with ", Setting("protocol", ROUNDS), ".")
+        return {}
+    values = {name: merged[name] for name in _OF_ROUNDS if name in merged}
+    advisor = values.pop("advisor", None)
+    if advisor is not None and (not searching or "advisor" in given):
+        values["advisor"] = models.name(advisor)
+    return values
+
+
 def _options(given: Values, merged: Values, arms: list[Arm]) -> Values:
-    options = fields_of(Options, merged)
+    options = {k: v for k, v in fields_of(Options, merged).items() if k not in _OF_ROUNDS}
     if {arm.schedule or merged.get("schedule", "fixed") for arm in arms} == {"fixed"}:
         for name in {"cuts", "keep"} - given.keys():
             options.pop(name, None)
@@ -115,9 +133,11 @@ def resolve(arguments: Mapping[str, Any], path: Path = Path("settings.ini")) -> 
     if not searching and any(arm.model is None for arm in arms):
         own = models.default()
         arms = [arm.model_copy(update={"model": arm.model or own}) for arm in arms]
+    of_rounds = _of_rounds(given, merged, arms, searching, models)
     models.check_used()
     arms, limits = _with_limits(arms, merged)
     values = _options(given, merged, arms) | {
+        **of_rounds,
         "arms": arms,
         "limits": limits,
         "own_protocols": own_protocols,

@@ -16,12 +16,17 @@ from typing import Any, Self, TypeVar
 
 from parallel_teams.store.rows import (
     FORMAT,
+    AdviceRow,
+    AssignmentRow,
     BlobRow,
     CheckRow,
     ConditionsRow,
+    ContextRow,
     EntryRow,
     EventRow,
     HeardRow,
+    LineageRow,
+    ProfileRow,
     RemeasuredRow,
     RepeatRow,
     Row,
@@ -46,11 +51,15 @@ _VIEWS = {
         AND id NOT IN (SELECT submission FROM superseded)
         AND files NOT IN (SELECT files FROM rejected)""",
 }
-_BY_AGENT = ("steps", "submissions", "posts", "journal", "toolsets", "tool_formats")
+_BY_AGENT = ["steps", "submissions", "posts", "journal", "toolsets", "tool_formats"]
+_BY_AGENT += ["lineage", "contexts", "assignments"]
 _INDEXES = {
     name: f"CREATE INDEX {name} ON {table} (agent);"
     for name, table in [("transcripts", "messages"), *((f"{t}_by_agent", t) for t in _BY_AGENT)]
-} | {"checks_by_outcome": "CREATE INDEX checks_by_outcome ON checks (outcome);"}
+} | {
+    f"{table}_by_{column}": f"CREATE INDEX {table}_by_{column} ON {table} ({column});"
+    for table, column in [("checks", "outcome"), ("lineage", "submission")]
+}
 
 
 def _table(kind: type[Row]) -> str:
@@ -88,6 +97,11 @@ _LATER = (
     CheckRow,
     RepeatRow,
     ConditionsRow,
+    LineageRow,
+    ProfileRow,
+    ContextRow,
+    AssignmentRow,
+    AdviceRow,
 )
 _DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_CANTOPEN)
 

@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['TAKEN_BACK', 'as_shown', 'shown_submission', 'last_id', 'posts', 'post_titles', 'posts_seen', 'journal', 'messages',
            'message_count', 'tool_definitions', 'agents_begun', 'conditions', 'tool_format', 'last_compaction',
-           'messages_from', 'input_tokens', 'Used', 'used', 'heard', 'best_score_by', 'ever_stopped', 'scored_ids',
-           'ever_remeasured', 'scored_again', 'scores_of_repeats', 'finalists', 'metrics_of_scored', 'checks',
-           'rejections', 'holdout', 'records_of_step']
+           'messages_from', 'input_tokens', 'Used', 'used', 'heard', 'best_score_by', 'best_score_since',
+           'ever_stopped', 'last_context', 'assignments', 'submissions_by', 'parents', 'lineage', 'ancestors',
+           'behind_post', 'scored_ids', 'ever_remeasured', 'scored_again', 'scores_of_repeats', 'finalists',
+           'metrics_of_scored', 'checks', 'rejections', 'holdout', 'records_of_step']
 
 # %% ../../nbs/05_store/03_queries.ipynb #b142fb43
 import json
@@ -17,11 +18,14 @@ from typing import Any, NamedTuple
 
 from .database import Store
 from parallel_teams.store.rows import (
+    AssignmentRow,
     CheckRow,
     ConditionsRow,
+    ContextRow,
     EntryRow,
     HeardRow,
     HoldoutRow,
+    LineageRow,
     MessageRow,
     PostRow,
     SubmissionRow,
@@ -56,7 +60,7 @@ def shown_submission(store: Store, id: int) -> SubmissionRow | None:
     return next((SubmissionRow(*row) for row in store.rows(query, [id])), None)
 
 
-def last_id(store: Store, kind: type[PostRow | EntryRow | SubmissionRow]) -> int:
+def last_id(store: Store, kind: type[PostRow | EntryRow | SubmissionRow | AssignmentRow]) -> int:
     return int(store.rows(f"SELECT coalesce(max(id), 0) FROM {kind.table}")[0][0])
 
 
@@ -155,10 +159,70 @@ def best_score_by(store: Store, direction: Direction, seconds: float) -> float |
     return score
 
 
+def best_score_since(
+    store: Store, direction: Direction, agent: int, seconds: float
+) -> float | None:
+    """One agent's best score among the submissions that it has made since then."""
+    best = "max" if direction == "max" else "min"
+    query = f"SELECT {best}(score) FROM scored WHERE agent = ? AND seconds >= ?"
+    score: float | None = store.rows(query, [agent, seconds])[0][0]
+    return score
+
+
 def ever_stopped(store: Store) -> list[int]:
     """The agents that have stopped, even if they have gone back to work since."""
     query = "SELECT agent FROM exits WHERE reason != '' GROUP BY agent ORDER BY min(rowid)"
     return [agent for (agent,) in store.rows(query)]
+
+# %% ../../nbs/05_store/03_queries.ipynb #59d0ab45
+def last_context(store: Store, agent: int, *events: str) -> ContextRow | None:
+    """An agent's latest row with one of these events."""
+    clauses = f"WHERE agent = ? AND event IN ({', '.join('?' * len(events))})"
+    rows = store.select(ContextRow, f"{clauses} ORDER BY rowid DESC LIMIT 1", agent, *events)
+    return next(iter(rows), None)
+
+
+def assignments(store: Store, agent: int, count: int) -> list[AssignmentRow]:
+    """An agent's latest, from the newest back."""
+    return store.select(AssignmentRow, "WHERE agent = ? ORDER BY rowid DESC LIMIT ?", agent, count)
+
+
+def submissions_by(store: Store, agent: int, count: int) -> list[SubmissionRow]:
+    """An agent's latest as they are shown, from the newest back."""
+    query = f"""SELECT {as_shown(column_types(SubmissionRow))} FROM submissions p
+        WHERE agent = ? ORDER BY id DESC LIMIT ?"""
+    return [SubmissionRow(*row) for row in store.rows(query, [agent, count])]
+
+# %% ../../nbs/05_store/03_queries.ipynb #31377787
+def parents(store: Store, agent: int) -> list[int | None]:
+    """What an agent's files are built on now, and then what it has merged into them."""
+    query = """SELECT via, submission FROM lineage WHERE agent = ?1 AND rowid >= coalesce(
+        (SELECT rowid FROM lineage WHERE agent = ?1 AND via != 'merge' ORDER BY rowid DESC LIMIT 1),
+        0) ORDER BY rowid"""
+    rows = store.rows(query, [agent])
+    base = next((id for via, id in rows if via != "merge"), None)
+    return [base, *(id for via, id in rows if via == "merge")]
+
+
+def lineage(store: Store, submission: int) -> LineageRow | None:
+    rows = store.select(LineageRow, "WHERE submission = ? AND via = 'submit'", submission)
+    return next(iter(rows), None)
+
+
+def ancestors(store: Store, submissions: Iterable[int | None]) -> set[int]:
+    """These submissions, and all that they were built on."""
+    query = """WITH RECURSIVE line(id) AS (SELECT value FROM json_each(?) UNION
+            SELECT parent.value FROM line CROSS JOIN lineage ON submission = line.id
+            CROSS JOIN json_each(parents) parent)
+        SELECT id FROM line WHERE id NOT NULL"""
+    return {id for (id,) in store.rows(query, [json.dumps(list(submissions))])}
+
+
+def behind_post(store: Store, post: PostRow) -> SubmissionRow | None:
+    """Its author's best submission when it was written, if that still counts."""
+    query = "SELECT id FROM scored WHERE agent = ? AND score = ? ORDER BY id LIMIT 1"
+    ids = store.rows(query, [post.agent, post.author_score])
+    return next((store.submission(id) for (id,) in ids), None)
 
 # %% ../../nbs/05_store/03_queries.ipynb #84158045
 def scored_ids(store: Store, agent: int) -> list[int]:

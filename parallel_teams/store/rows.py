@@ -4,8 +4,9 @@
 
 # %% auto #0
 __all__ = ['FORMAT', 'Row', 'EventRow', 'ExitRow', 'StepRow', 'MessageRow', 'ToolsetRow', 'ToolFormatRow', 'ConditionsRow',
-           'ChargeRow', 'SubmissionRow', 'SupersededRow', 'RepeatRow', 'CheckRow', 'HoldoutRow', 'RemeasuredRow',
-           'PostRow', 'ReadRow', 'EntryRow', 'HeardRow', 'BlobRow', 'pack_files', 'column_types', 'check_format']
+           'ChargeRow', 'ContextRow', 'AssignmentRow', 'AdviceRow', 'SubmissionRow', 'LineageRow', 'ProfileRow',
+           'SupersededRow', 'RepeatRow', 'CheckRow', 'HoldoutRow', 'RemeasuredRow', 'PostRow', 'ReadRow', 'EntryRow',
+           'HeardRow', 'BlobRow', 'pack_files', 'column_types', 'check_format']
 
 # %% ../../nbs/05_store/01_rows.ipynb #3e1d6b69
 import hashlib
@@ -76,7 +77,8 @@ class StepRow(Row):
 class MessageRow(Row):
     """One message of a transcript, as JSON in the chat completions format.
 
-    With `keep_from`, it is a compaction's note, which stands in for the steps before that one.
+    With `keep_from`, it is the note of a compaction or a fresh context. That stands in for the
+    opening message and the steps before that one.
     """
 
     table = "messages"
@@ -128,6 +130,58 @@ class ChargeRow(Row):
 
 # %% ../../nbs/05_store/01_rows.ipynb #660c341e
 @dataclass(frozen=True)
+class ContextRow(Row):
+    """A fresh context `began` at `step`, or one was `compacted`, was `done`, or `ran out` of steps.
+
+    `notes` are the model's own. A beginning has what the context must improve on: a `score`, or
+    with no live scores a digest of the `files`.
+    """
+
+    table = "contexts"
+    agent: int
+    step: int
+    seconds: float
+    event: str
+    notes: str = ""
+    score: float | None = None
+    files: str | None = None
+
+
+@dataclass(frozen=True)
+class AssignmentRow(Row):
+    """The round that begins at `step`. `start` and `merge` are submissions.
+
+    A null `start` is the starting files. `advised` is 0 if the brief is the plain one.
+    """
+
+    table = "assignments"
+    id: int
+    agent: int
+    step: int
+    seconds: float
+    brief: str
+    start: int | None
+    merge: int | None
+    advised: int
+
+
+@dataclass(frozen=True)
+class AdviceRow(Row):
+    """One call to the advisor, for the round that begins at `step`. That step's usage includes it.
+
+    `messages` is a JSON list of the request and the reply.
+    """
+
+    table = "advice"
+    agent: int
+    step: int
+    input_tokens: int | None
+    output_tokens: int | None
+    cost: float | None
+    messages: str
+
+# %% ../../nbs/05_store/01_rows.ipynb #0835e5eb
+@dataclass(frozen=True)
 class SubmissionRow(Row):
     table = "submissions"
     id: int
@@ -140,6 +194,34 @@ class SubmissionRow(Row):
     feedback: str
     metrics: str
     files: str
+
+
+@dataclass(frozen=True)
+class LineageRow(Row):
+    """An agent's files became `submission`, by a `submit`, a `start` or an `adopt`, or took it in
+    by a `merge`. A null `submission` is the starting files.
+
+    A `submit` has the agent's `note` and its `parents`: a JSON list of the submission that it was
+    built on, and then of those that were merged into it.
+    """
+
+    table = "lineage"
+    agent: int
+    step: int
+    seconds: float
+    via: str
+    submission: int | None
+    parents: str = "[]"
+    note: str = ""
+
+
+@dataclass(frozen=True)
+class ProfileRow(Row):
+    """Where a submission spends its time. `text` is empty if it could not be profiled."""
+
+    table = "profiles"
+    submission: int
+    text: str
 
 
 @dataclass(frozen=True)
@@ -193,7 +275,7 @@ class RemeasuredRow(Row):
     score: float | None
     measurement: str | None
 
-# %% ../../nbs/05_store/01_rows.ipynb #0835e5eb
+# %% ../../nbs/05_store/01_rows.ipynb #5790659f
 @dataclass(frozen=True)
 class PostRow(Row):
     table = "posts"
@@ -231,7 +313,10 @@ class EntryRow(Row):
 
 @dataclass(frozen=True)
 class HeardRow(Row):
-    """An agent was told of a `hint`, who `joined`, or what was `rejected`. `number` says which."""
+    """An agent was told of a `hint`, a `cut`, who `joined`, or what was `rejected`.
+
+    `number` says which.
+    """
 
     table = "heard"
     agent: int

@@ -107,9 +107,11 @@ def repeated_input(store: Store, at_least: int) -> list[tuple[int, int, int, int
     A row has the agent, the number of such steps, the tokens repeated, and those that were cached.
     """
     query = """SELECT agent, count(*), sum(before), sum(min(coalesce(cached_tokens, 0), before))
-        FROM (SELECT agent, input_tokens, cached_tokens,
+        FROM (SELECT agent, step, input_tokens, cached_tokens,
             lag(input_tokens) OVER (PARTITION BY agent ORDER BY step) AS before FROM steps)
-        WHERE before BETWEEN ? AND input_tokens GROUP BY agent"""
+        WHERE before BETWEEN ? AND input_tokens
+            AND (agent, step) NOT IN (SELECT agent, step FROM contexts WHERE event = 'began')
+        GROUP BY agent"""
     return store.rows(query, [at_least])
 
 

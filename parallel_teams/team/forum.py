@@ -130,6 +130,7 @@ class Journal:
         self._store, self._clock, self._count = store, clock, 0
         self._entries = defaultdict[str, list[Entry]](list)
         self._unread = defaultdict[int, list[Entry]](list)
+        self._unanswered: dict[int, EntryRow] = {}
         self._changed = asyncio.Event()
         for row in queries.journal(store):
             self._take_in(row)
@@ -139,7 +140,9 @@ class Journal:
         self._count = row.id
         if row.kind == "letter":
             self._unread[entry.pop("to")].append(entry)
+            self._unanswered.pop(row.agent, None)
         elif row.kind == "receipt":
+            self._unanswered[row.agent] = row
             self._unread[row.agent] = []
         else:
             self._entries[row.kind].append(entry)
@@ -156,6 +159,10 @@ class Journal:
 
     def has_mail(self, agent: int) -> bool:
         return bool(self._unread[agent])
+
+    def unanswered(self, agent: int) -> EntryRow | None:
+        """The agent's last receipt, unless it has sent a letter since."""
+        return self._unanswered.get(agent)
 
     def receive(self, agent: int, step: int) -> list[Entry]:
         """The letters that this agent has not had yet."""

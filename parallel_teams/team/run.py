@@ -21,18 +21,21 @@ from pathlib import Path
 
 from ..budget.clock import TeamClock
 from ..budget.resources import Resources
-from ..protocol import ALONE, Protocol
+from ..protocol import Protocol
 from ..sandboxes._base import Sandbox, make_sandbox
 from ..sandboxes._shell import open_shell
 from ..settings.options import Options
+from ..settings.protocols import as_played
 from ..settings.teams import Limits, TeamSpec
 from ..status import AT_CUT, HELD, Ending, Status, Stop, StopReason, team_ending
 from ..store import queries
 from ..store.database import Store
 from ..store.rows import EventRow, ExitRow, HeardRow, SupersededRow
 from ..task import Task
-from .agent import Agent, Harness, Team
+from .agent import Agent, Consult, Harness, Team
 from .forum import Forum, Journal
+from .handover import HandOver
+from .ledger import Ledger
 from .prompts import Prompts
 from .scoreboard import Goals, Scoreboard
 from .selection import AuditOf, Selection
@@ -64,6 +67,7 @@ class RunContext:
     starter: Starter | None = None
     warm: Overlay | None = None
     audit: AuditOf | None = None
+    consult: Consult | None = None
     starting: asyncio.Lock = field(default_factory=asyncio.Lock)
 
 # %% ../../nbs/08_forum/12_team.ipynb #d04c329d
@@ -158,25 +162,28 @@ def _restore(
         EventRow(clock(), time.time(), Status.RUNNING),
         *(ExitRow(agent, clock(), "") for agent in queries.ever_stopped(store)),
     )
-    protocol = ALONE if spec.alone else protocol  # a solo agent hears nothing of teams
     newest = options.index_titles if spec.size >= options.index_from else None
     forum = Forum(store, clock, newest, task.direction)
     pairs = (options.remeasure + 1) // 2
     selection = Selection(store, context.verifier, context.starter, pairs, context.audit)
     goals = Goals(best_possible(task, context.starter), options.target)
+    scoreboard = Scoreboard(selection, clock, goals)
     team = Team(
         number,
         spec,
         task,
-        protocol,
+        as_played(protocol, spec),
         clock,
         store,
         forum,
-        Scoreboard(selection, clock, goals),
+        scoreboard,
         Journal(store, clock),
         context.resources,
+        Ledger(store, task.direction, context.starter),
+        HandOver(selection, scoreboard.standings),
         Prompts(options.prompts),
-        options.notices,
+        options,
+        context.consult,
     )
     clock.at_work = lambda: sum(not (each.has_left or each.idle) for each in team.members)
     notices = {ROLLED_BACK: ROLLED_BACK, AT_CUT: RANKED}
@@ -195,7 +202,9 @@ def _restore_agents(team: Team, folder: Path, context: RunContext, notice: str) 
         tools = {each.name: each for each in toolbox(task, team.protocol.role_of(n), team.prompts)}
         step, tokens, cost = seat_use(team.spec, n, used)
         own = shell.workspace, shell, tools, tokens, cost, start, heard[n]
-        team.members.append(Agent(n, team, *own, step=step))
+        team.members.append(agent := Agent(n, team, *own, step=step))
+        if move and n not in used:
+            team.store.append(agent.took("start", move.submission or None))
 
 
 def seat_use(spec: TeamSpec, agent: int, used: Mapping[int, queries.Used]) -> queries.Used:

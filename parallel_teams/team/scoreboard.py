@@ -18,7 +18,7 @@ from ..budget.clock import TeamClock
 from ..status import StopReason
 from ..store import queries
 from ..store.database import SUBMITTED, Store, StoredFiles
-from ..store.rows import EventRow, SubmissionRow, pack_files
+from ..store.rows import EventRow, LineageRow, SubmissionRow, pack_files
 from .selection import Selection, check_rows
 from .stopwatch import IN_PAIRS, Stopwatch
 from ..util.files import Files
@@ -142,13 +142,16 @@ class Scoreboard:
     def _stamp(self, agent: int, step: int) -> Stamp:
         return Stamp(next(self._ids), agent, step, self._clock())
 
-    def submit(self, agent: int, step: int, files: Files) -> Awaitable[Verdict]:
+    def submit(self, agent: int, step: int, files: Files, note: str = "") -> Awaitable[Verdict]:
         """Put the files on record at once. Nothing keeps them in memory during the wait."""
         stamp = self._stamp(agent, step)
         index, blobs = pack_files(files)
         if self.standings.live:
             detail = json.dumps([stamp.id, agent, step, index])
-            self._store.append(EventRow(stamp.seconds, time.time(), SUBMITTED, detail), *blobs)
+            parents = json.dumps(queries.parents(self._store, agent))
+            origin = LineageRow(agent, step, stamp.seconds, "submit", stamp.id, parents, note)
+            event = EventRow(stamp.seconds, time.time(), SUBMITTED, detail)
+            self._store.append(event, origin, *blobs)
         else:
             self._store.append(*blobs)
         self.repeated[agent] = self._latest.get(agent) == index

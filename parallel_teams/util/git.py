@@ -23,8 +23,13 @@ NO_SETTINGS = {"GIT_CONFIG_GLOBAL": os.devnull, "GIT_CONFIG_NOSYSTEM": "1"}
 IDENTITY = {"user.name": "parallel_teams", "user.email": "parallel_teams@localhost"}
 
 
-def git(folder: Path, *arguments: str, stdin: bytes = b"", env: Mapping[str, str] = {}) -> bytes:
-    """What a git command prints. With no optional locks, one that only reads writes nothing."""
+def git(
+    folder: Path, *arguments: str, stdin: bytes = b"", env: Mapping[str, str] = {}, ok: int = 0
+) -> bytes:
+    """What a git command prints. Exit codes up to `ok` are no failure.
+
+    With no optional locks, a command that only reads writes nothing.
+    """
     kept = {
         k: v for k, v in os.environ.items() if not re.match("GIT_(?!CONFIG|AUTHOR|COMMITTER)", k)
     }
@@ -35,7 +40,7 @@ def git(folder: Path, *arguments: str, stdin: bytes = b"", env: Mapping[str, str
         )
     except FileNotFoundError:
         raise SetupError("This needs git, which is not on the PATH. Install it.") from None
-    if done.returncode:
+    if not 0 <= done.returncode <= ok:
         raise SetupError(f"In {folder}, git said: {done.stderr.decode(errors='replace').strip()}")
     return done.stdout
 
@@ -88,13 +93,17 @@ def patch_for(base: Files, change: Overlay, prefix: str = "") -> Patch:
     return make_patch(before, change.files, prefix)
 
 # %% ../../nbs/01_util/11_git.ipynb #a205ae1b
-def merge_file(base: File, ours: File, theirs: File) -> File | None:
-    """The file with both changes from `base`, or None if they conflict."""
+def merge_file(base: File, ours: File, theirs: File, mark: bool = False) -> File | None:
+    """The file with both changes from `base`, or None if they conflict.
+
+    With `mark`, a text file has its conflicts between git's markers instead.
+    """
     with tempfile.TemporaryDirectory() as scratch:
         write_files(Path(scratch), {"ours": ours, "base": base, "theirs": theirs})
         command = "merge-file", "--stdout", "ours", "base", "theirs"
         try:
-            content = git(Path(scratch), *command, env=NO_SETTINGS)
+            # Its exit code is the number of conflicts, up to 127.
+            content = git(Path(scratch), *command, env=NO_SETTINGS, ok=127 if mark else 0)
         except SetupError:
             return None
     executable = theirs.executable if ours.executable == base.executable else ours.executable
