@@ -80,6 +80,7 @@ def _shaped(pool: Pool, labels: Mapping[str, Any], teams: int, rest: Mapping[str
 
 def _defaults(pool: Pool) -> dict[str, Any]:
     defaults = dict(_recorded(pool, "sharing", "tuning") or {})
+    defaults |= _recorded(pool, "cutting", "cuts") or {}
     if harness := _recorded(pool, "harness", "harness") or pool.labels.get("harness"):
         defaults["harness"] = list(harness) if isinstance(harness, list) else harness
     return defaults | limits_of(pool)

@@ -151,7 +151,7 @@ def load_launch(folder: RunFolder, changes: dict[str, Any] | None = None) -> Sav
             "needs the Python and the packages that the run began with."
         ) from None
     settings = Settings.parse(values, "Run settings")
-    check_seats(settings)
+    check_seats(settings, manifest.first_teams)
     return SavedLaunch(task, settings, digests)
 
 # %% ../../nbs/19_launch/02_saved.ipynb #55725c32

@@ -31,7 +31,10 @@ SHARING = ("notices", "index_titles", "index_from", "copy_probability", "groups"
 
 
 class Launch(BaseModel):
-    """`model` and `harness` are lists for a mixed team. `teams` is how many began its bracket."""
+    """`model` and `harness` are lists for a mixed team.
+
+    `teams` is how many began its bracket, and `cutting` has that bracket's `cuts` and `keep`.
+    """
 
     model_config = ConfigDict(frozen=True)
 
@@ -40,6 +43,7 @@ class Launch(BaseModel):
     limits: dict[str, int | float] = {}
     sharing: dict[str, bool | int | float] = {}
     teams: int | None = None
+    cutting: dict[str, float | list[float]] = {}
     tuning: str | None = None
     solo_tuning: str | None = None
 
@@ -96,6 +100,7 @@ def _launch(
         limits=spec.limits.given,
         sharing={name: value for name, value in tuning.items() if name in SHARING},
         teams=teams,
+        cutting={"cuts": list(spec.cuts), "keep": spec.keep} if spec.cuts and spec.keep else {},
         tuning=_label(tuning),
         solo_tuning=_label({name: tuning[name] for name in tuning if name not in for_teams}),
     )

@@ -75,12 +75,12 @@ def largest_team(settings: Settings) -> int:
     return max(spec.room or spec.size for spec in plan_teams(settings))
 
 
-def check_seats(settings: Settings) -> None:
+def check_seats(settings: Settings, teams: list[TeamSpec]) -> None:
     """Refuse a team that is larger than the number of agents who may work at once."""
-    largest, seats = largest_team(settings), settings.live_agents
+    largest, seats = max(spec.room or spec.size for spec in teams), settings.live_agents
     if seats and largest > seats:
         name = "budget" if seats == settings.budget else "max_live_agents"
-        grown = any(spec.room == largest for spec in plan_teams(settings))
+        grown = any(spec.room == largest for spec in teams)
         why = "a tournament's teams grow" if grown else "a team starts whole"
         raise SetupError(
             f"Run settings: {why}, so ", Setting(name, bare=True), f" must be at least {largest}."

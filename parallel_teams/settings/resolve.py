@@ -14,7 +14,7 @@ from .arms import RUN, choose_arms
 from .file import RUN_KEYS, Values, fields_of, known_values, read_settings
 from .models import Models, layered_profile
 from .options import Options, Settings
-from .plan import check_seats
+from .plan import check_seats, plan_teams
 from .profile import RUN_MODEL, Profile
 from .teams import Arm, Limits
 from ..util import plugins
@@ -49,6 +49,7 @@ class AdvisedArms(list[Values]):
         own = dict(self.defaults)
         if "model" in given and own.get("harness") == "search":
             del own["harness"]
+            own.pop("cuts", None)  # they may be too early for a model
         limits = {} if fields_of(Limits, given) else fields_of(Limits, own)
         rest = {k: v for k, v in (defaults | own).items() if k not in Limits.model_fields}
         return rest | (limits or fields_of(Limits, defaults))
@@ -127,5 +128,5 @@ def resolve(arguments: Mapping[str, Any], path: Path = Path("settings.ini")) -> 
         "profile_name": merged["model"] if merged.get("model") in profiles else None,
     }
     settings = Settings.parse(values, RUN)
-    check_seats(settings)
+    check_seats(settings, plan_teams(settings))
     return settings

@@ -99,6 +99,9 @@ def _unlike(plan: Manifest, pilot: Manifest | None) -> str:
     names = sorted(
         n for n in {*plan.tuning, *pilot.tuning} if plan.tuning.get(n) != pilot.tuning.get(n)
     )
+    cuts, pilot_cuts = ({spec.cuts for _, spec in m.arms if spec.cuts} for m in (plan, pilot))
+    if pilot_cuts and not cuts <= pilot_cuts:
+        names.append("cuts")
     if not names:
         return ""
     return f"The pilot had other values of {', '.join(names)}, which settings.ini sets."

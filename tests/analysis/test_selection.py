@@ -366,6 +366,9 @@ def test_a_pilot_is_advised_against_only_where_it_cannot_pay(rng):
     small, large = pt.recommend(frame, 20), pt.recommend(frame, 20_000)
     assert "That would cost 40 agents" in str(small)
     assert small.tournament == [{"budget": 20, "schedule": "tournament"}]
+    assert "run this guess" in str(small)
+    assert "With capable language models it is untested" in str(small)
+    assert "tournament" not in str(large)
     assert large.more_runs
     assert (large.tournament, "skip the pilot" in str(large)) == ([], False)
 

@@ -8,6 +8,7 @@ import re
 import signal
 import time
 from pathlib import Path
+from unittest import mock
 
 import polars as pl
 import pytest
@@ -228,6 +229,50 @@ def test_what_cannot_be_scheduled_is_refused(task, settings, message):
     with pytest.raises(ValueError, match=re.escape(message)):
         pt.start(count_task(**task), **given)
     assert not any(Path().iterdir())
+
+
+@pytest.mark.parametrize(
+    "players",
+    [
+        {"model": "a/x", "teams": 20},
+        {"model": "a/x", "teams": 3, "keep": 0.9},
+        {"model": ["a/x", "a/y"], "teams": 8, "team_size": 2},
+        {"arms": [{"model": "a/x", "teams": 7}, {"model": "a/y"}]},
+    ],
+)
+def test_models_are_first_cut_at_half_way_and_down_to_one_team(players):
+    teams = plan_teams(resolve(players | {"schedule": "tournament", "max_steps": 100}))
+    assert {spec.cuts[0] for spec in teams} == {0.5}
+    assert teams[0].room == sum(spec.size for spec in teams)
+
+
+@pytest.mark.slow
+def test_a_run_resumes_with_the_default_cuts_of_its_launch_and_pools_apart(server, task):
+    server.script = lambda request: [call("bash", command=DRAW), call("submit")]
+    shape = {"teams": 8, "team_size": 1, "schedule": "tournament", "max_steps": 4}
+    with mock.patch("parallel_teams.settings.plan.default_cuts", return_value=(0.25, 0.5, 0.75)):
+        old = server.run(task, target=1, **shape)  # which stops it at once
+    assert old.cuts.is_empty()
+    assert RunFolder(old.path).manifest().settings.get("cuts") is None
+
+    with pytest.raises(ValueError, match="must be at least 8"):
+        pt.resume(old, target=1e12, max_live_agents=4, progress=False)
+    pt.resume(old, target=1e12, progress=False)
+    assert old.cuts["share"].unique().sort().to_list() == [0.25, 0.5, 0.75]
+
+    new = server.run(task, **shape)
+    assert new.cuts["share"].min() == 0.5
+    assert pt.recommend(pl.concat([old.teams, new.teams]), 8).options["pool"].to_list() == [1, 1]
+
+
+def test_the_advice_asks_for_a_bracket_with_the_cuts_that_it_had():
+    shape = {"teams": 4, "schedule": "halving", "max_steps": 4, "cuts": [0.2], "keep": 0.7}
+    advice = pt.recommend(search_here(hill_task(), **shape).teams, 4)
+    again = plan_teams(resolve({"arms": advice.arms}))[0]
+    assert (again.cuts, again.keep) == ((0.2,), 0.7)
+    assert plan_teams(resolve({"arms": advice.more_runs}))[-1].cuts == (0.2,)
+    assert plan_teams(resolve({"arms": advice.arms, "cuts": [0.6]}))[0].cuts == (0.6,)
+    assert plan_teams(resolve({"arms": advice.arms, "model": "a/x"}))[0].cuts[0] == 0.5
 
 
 def test_a_budget_is_never_exceeded_by_its_shape():
