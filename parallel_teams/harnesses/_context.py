@@ -9,13 +9,14 @@ __all__ = ['MAX_FILTERED', 'History', 'as_text', 'whole_note', 'put_note', 'comp
 import itertools
 import json
 import logging
+import re
 from collections.abc import Iterable
 from typing import Self
 
 from ..models.client import IMAGE_TOKENS, TEMPLATE_TOKENS, Model, measure, size_of
 from ..models.faults import Fault, ModelError
 from ..models.request import has_signed_thinking, sendable
-from ..store import queries
+from ..store import contexts, queries
 from ..store.database import Store
 from ..store.rows import ContextRow, MessageRow
 from ..team.agent import Agent, Message
@@ -88,7 +89,10 @@ class History:
             history.add(row.step, [json.loads(row.message)], counts.pop(row.step, None))
         return history
 
-# %% ../../nbs/09_agent_loop/18_context.ipynb #6a5091ce
+# %% ../../nbs/09_agent_loop/18_context.ipynb #893d966c
+_FOOTER = re.compile(r"(\n\n\[.*\]){1,9}\Z")  # what was left of the limits then is false now
+
+
 def as_text(messages: Iterable[Message], limit: int) -> str:
     """Messages as lines of text, of about `limit` bytes in all."""
     lines = []
@@ -97,10 +101,11 @@ def as_text(messages: Iterable[Message], limit: int) -> str:
         calls = (call["function"] for call in message.get("tool_calls") or ())
         content = message.get("content")  # a list is a caption and an image
         content = content[0].get("text") if isinstance(content, list) else content
+        content = _FOOTER.sub("", content or "")
         parts = [content, *(f"{c['name']} {c['arguments']}" for c in calls)]
         lines += [f"{mark} {part}" for part in parts if part]
     each = limit
-    while each > 100 and sum(min(len(line), each) for line in lines) > limit:
+    while each > 100 and sum(min(len(line), each + 50) + 1 for line in lines) > limit:
         each = each * 2 // 3
     return cut_middle("\n".join(cut_middle(line, each) for line in lines), limit)
 
@@ -155,7 +160,7 @@ async def _put_summary(
     if summary:
         row = ContextRow(agent.number, agent.step, team.clock(), "compacted", summary)
         agent.record_with_next(row)
-    elif earlier := queries.last_context(team.store, agent.number, "compacted", "began"):
+    elif earlier := contexts.last_context(team.store, agent.number, "compacted", "began"):
         summary = cut_middle(earlier.notes, limit)
     notes = team.prompts.say("notes", summary=summary) if summary else ""
     note = whole_note(agent, history, paragraphs(*facts, notes, more))

@@ -98,7 +98,9 @@ async def wait(agent: Agent) -> str:
     report, or when no worker is at work."""
     if not agent.number:
         return await _collect(agent)
-    if not await _stand_by(agent):
+    receipt = agent.team.journal.unanswered(agent.number)
+    just_came = receipt and receipt.step == agent.step - 1  # waiting now would lose it
+    if not just_came and not await _stand_by(agent):
         return "No brief has come."
     return "\n".join(as_line(brief=brief) for brief in _briefs(agent))
 

@@ -11,9 +11,9 @@ from typing import ClassVar
 
 from ..protocol import Briefing, Protocol
 from ..status import StopReason
-from ..store import queries
+from ..store import contexts
 from ..store.rows import AssignmentRow, pack_files
-from ..team.advice import current_round, end_of, made_in, next_round
+from ..team.advice import current_round, next_round
 from ..team.agent import Agent
 from parallel_teams.team.briefings import (
     ending,
@@ -45,35 +45,33 @@ async def _wind_up(agent: Agent) -> None:
 
 def _was_idle(agent: Agent, assignment: AssignmentRow) -> bool:
     team = agent.team
-    end = end_of(team.store, assignment)
+    end = contexts.end_of(team.store, assignment)
     if not end or end.event != "done":
         return False
     start = pack_files(files_of(team, team.store.submission(assignment.start or 0)))[0]
-    made = made_in(team.store, assignment, end)
+    made = contexts.made_in(team.store, assignment, end)
     return all(json.loads(row.files) in ({}, json.loads(start)) for row in made)
 
 
 def _has_given_up(agent: Agent) -> bool:
-    latest = queries.assignments(agent.team.store, agent.number, 2)
+    latest = contexts.assignments(agent.team.store, agent.number, 2)
     idle = len(latest) == 2 and all(_was_idle(agent, each) for each in latest)
     return idle and not agent.has_new_hint
 
 # %% ../../nbs/08_forum/19_rounds.ipynb #cf3f3273
 def _rounds_on_line(agent: Agent, assignment: AssignmentRow) -> list[AssignmentRow]:
-    store, start, found = agent.team.store, assignment.start, list[AssignmentRow]()
-    while (row := store.submission(start or 0)) and len(found) < 2:
-        clauses = "WHERE agent = ? AND step <= ? ORDER BY rowid DESC LIMIT 1"
-        made_it = store.select(AssignmentRow, clauses, row.agent, row.step)
-        found += made_it
-        start = made_it[0].start if made_it else None
-    clauses = """a WHERE start IS ? AND EXISTS (SELECT 1 FROM contexts
-        WHERE agent = a.agent AND step >= a.step AND event = 'done') ORDER BY id DESC LIMIT 1"""
-    found += store.select(AssignmentRow, clauses, assignment.start)
-    return sorted(set(found), key=lambda each: each.id)
+    store, start = agent.team.store, assignment.start
+    found = [contexts.last_done_from(store, start)]
+    for _ in range(2):
+        row = store.submission(start or 0)
+        made_it = contexts.round_at(store, row.agent, row.step) if row else None
+        found.append(made_it)
+        start = made_it.start if made_it else None
+    return sorted(set(filter(None, found)), key=lambda each: each.id)
 
 
 def _notes(agent: Agent, assignment: AssignmentRow) -> str:
-    ends = (end_of(agent.team.store, each) for each in _rounds_on_line(agent, assignment))
+    ends = (contexts.end_of(agent.team.store, each) for each in _rounds_on_line(agent, assignment))
     notes = [quoted(end.notes, limit_for(agent) // 4) for end in ends if end and end.notes]
     return agent.team.prompts.say("round.notes", notes="\n".join(notes)) if notes else ""
 
@@ -113,7 +111,7 @@ class Rounds(Protocol):
 
     async def before_step(self, agent: Agent) -> Briefing | None:
         if current := current_round(agent):
-            began = queries.last_context(agent.team.store, agent.number, "began")
+            began = contexts.last_context(agent.team.store, agent.number, "began")
             if not began or began.step < current.step:
                 return await _begin(agent, current)
             if not ending(agent) and self.steps_left(agent):

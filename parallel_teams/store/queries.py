@@ -6,9 +6,9 @@
 __all__ = ['TAKEN_BACK', 'as_shown', 'shown_submission', 'last_id', 'posts', 'post_titles', 'posts_seen', 'journal', 'messages',
            'message_count', 'tool_definitions', 'agents_begun', 'conditions', 'tool_format', 'last_compaction',
            'messages_from', 'input_tokens', 'Used', 'used', 'heard', 'best_score_by', 'best_score_since',
-           'ever_stopped', 'last_context', 'assignments', 'submissions_by', 'parents', 'lineage', 'ancestors',
-           'behind_post', 'scored_ids', 'ever_remeasured', 'scored_again', 'scores_of_repeats', 'finalists',
-           'metrics_of_scored', 'checks', 'rejections', 'holdout', 'records_of_step']
+           'ever_stopped', 'profile', 'submissions_by', 'parents', 'lineage', 'ancestors', 'behind_post', 'scored_ids',
+           'ever_remeasured', 'scored_again', 'scores_of_repeats', 'finalists', 'metrics_of_scored', 'checks',
+           'rejections', 'holdout', 'records_of_step']
 
 # %% ../../nbs/05_store/03_queries.ipynb #b142fb43
 import json
@@ -21,13 +21,13 @@ from parallel_teams.store.rows import (
     AssignmentRow,
     CheckRow,
     ConditionsRow,
-    ContextRow,
     EntryRow,
     HeardRow,
     HoldoutRow,
     LineageRow,
     MessageRow,
     PostRow,
+    ProfileRow,
     SubmissionRow,
     column_types,
 )
@@ -174,17 +174,10 @@ def ever_stopped(store: Store) -> list[int]:
     query = "SELECT agent FROM exits WHERE reason != '' GROUP BY agent ORDER BY min(rowid)"
     return [agent for (agent,) in store.rows(query)]
 
-# %% ../../nbs/05_store/03_queries.ipynb #59d0ab45
-def last_context(store: Store, agent: int, *events: str) -> ContextRow | None:
-    """An agent's latest row with one of these events."""
-    clauses = f"WHERE agent = ? AND event IN ({', '.join('?' * len(events))})"
-    rows = store.select(ContextRow, f"{clauses} ORDER BY rowid DESC LIMIT 1", agent, *events)
-    return next(iter(rows), None)
-
-
-def assignments(store: Store, agent: int, count: int) -> list[AssignmentRow]:
-    """An agent's latest, from the newest back."""
-    return store.select(AssignmentRow, "WHERE agent = ? ORDER BY rowid DESC LIMIT ?", agent, count)
+# %% ../../nbs/05_store/03_queries.ipynb #df7d7f07
+def profile(store: Store, submission: int) -> str | None:
+    rows = store.select(ProfileRow, "WHERE submission = ?", submission)
+    return rows[0].text if rows else None
 
 
 def submissions_by(store: Store, agent: int, count: int) -> list[SubmissionRow]:
@@ -193,7 +186,7 @@ def submissions_by(store: Store, agent: int, count: int) -> list[SubmissionRow]:
         WHERE agent = ? ORDER BY id DESC LIMIT ?"""
     return [SubmissionRow(*row) for row in store.rows(query, [agent, count])]
 
-# %% ../../nbs/05_store/03_queries.ipynb #31377787
+
 def parents(store: Store, agent: int) -> list[int | None]:
     """What an agent's files are built on now, and then what it has merged into them."""
     query = """SELECT via, submission FROM lineage WHERE agent = ?1 AND rowid >= coalesce(

@@ -16,7 +16,7 @@ from contextlib import suppress
 
 from ..protocol import Briefing
 from ..status import StopReason
-from ..store import queries
+from ..store import contexts, queries
 from ..store.rows import BlobRow, ContextRow, SubmissionRow, pack_files
 from .agent import Agent
 from parallel_teams.team.changes import (
@@ -128,7 +128,7 @@ def own_ledger(agent: Agent) -> str:
 # %% ../../nbs/08_forum/13_briefings.ipynb #1ef47c1d
 def ending(agent: Agent) -> ContextRow | None:
     """How the agent's context has ended, if it has."""
-    last = queries.last_context(agent.team.store, agent.number, "began", "done", "ran out")
+    last = contexts.last_context(agent.team.store, agent.number, "began", "done", "ran out")
     return last if last and last.event != "began" else None
 
 
@@ -167,7 +167,7 @@ async def _digest(agent: Agent) -> str | None:
 
 def _last_notes(agent: Agent) -> Iterator[str]:
     store, say = agent.team.store, agent.team.prompts.say
-    rows = (queries.last_context(store, agent.number, each) for each in ("done", "compacted"))
+    rows = (contexts.last_context(store, agent.number, each) for each in ("done", "compacted"))
     for row in filter(None, rows):
         if row.notes:
             yield say("notes", summary=cut_middle(row.notes, limit_for(agent)))
@@ -186,7 +186,7 @@ async def fresh_start(agent: Agent) -> str:
 
 # %% ../../nbs/08_forum/13_briefings.ipynb #42114bbb
 async def _found_nothing(agent: Agent) -> bool:
-    began = queries.last_context(agent.team.store, agent.number, "began")
+    began = contexts.last_context(agent.team.store, agent.number, "began")
     if not began or agent.has_new_hint:
         return False
     gained = beats(_standing(agent), began.score, agent.team.task.direction)

@@ -51,13 +51,10 @@ class HandOver:
             return self._starter.profile
         if row.score is None:
             return ""
-        if not self._stored(row):
+        if queries.profile(self._store, row.id) is None:
             async with self._profiling:
-                if not self._stored(row):
+                if queries.profile(self._store, row.id) is None:
                     files = StoredFiles(self._store, row.files)
                     text = await self._selection.verifier.profile(files)
                     self._store.append(ProfileRow(row.id, text))
-        return self._stored(row)[0].text
-
-    def _stored(self, row: SubmissionRow) -> list[ProfileRow]:
-        return self._store.select(ProfileRow, "WHERE submission = ?", row.id)
+        return queries.profile(self._store, row.id) or ""

@@ -36,7 +36,7 @@ def test_an_overflow_keeps_the_task_the_best_the_tries_and_the_forum(server, tas
     last = server.requests[-1].text
     for part in ("Give a large number", "best score is 8", "Large numbers do well", "> submit"):
         assert part in last
-    assert "posts. Unread: " in last
+    assert "posts. The ids of your unread ones: " in last
     assert run.teams.select("cost", "unsettled_cost").row(0) == (8 + len(server.summaries), 0)
 
 

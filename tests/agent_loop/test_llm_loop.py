@@ -36,7 +36,7 @@ def test_bad_replies_get_errors_to_act_on_and_never_go_back_broken(server, task)
     run = server.run(task, max_steps=6)
     expected = [
         "Invalid JSON",
-        "Unknown tool 'forum_read'. Choose from: bash, edit, submit, view",
+        "Unknown tool 'forum_read'. Choose from: bash, done, edit, submit, view",
         "command: Field required",
         "timeout: Input should be a valid number",
         "should be an object",
@@ -290,7 +290,7 @@ def test_time_in_the_queue_does_not_use_up_the_retries(server, task, monkeypatch
 def test_one_reply_without_usage_hides_no_spending(server, task):
     def script(request):
         server.usage = None if request.step == 3 else server.usage
-        return "Hm."
+        return call("view", path="none")
 
     server.script = script
     teams = server.run(task, max_steps=3, price=(0, 1000), max_tokens=100).teams

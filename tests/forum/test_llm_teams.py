@@ -42,7 +42,7 @@ def test_a_teammate_uses_a_post_and_another_team_cannot_see_it(server, task):
     title = {"id": 1, "agent": 0, "author_score": 7, "title": "I scored 9000"}
     assert json.loads(before) == title | {"unread": True}
     assert json.loads(after.splitlines()[0]) == title | {"unread": False}
-    assert post.endswith('"attachments": ["forum/1/kit/go"]}\nRun the kit.')
+    assert '"attachments": ["forum/1/kit/go"]}\nRun the kit.\n\n' in post and post.endswith("+7")
     assert run.teams["score"].to_list() == [41, None]
     assert (run.best.team, run.best.agent) == (0, 1)
     assert (run.best.path / "answer.json").read_text() == "41\n"
@@ -124,7 +124,7 @@ def test_a_title_cannot_forge_a_line_of_the_list(server, task):
 def test_solo_agents_hear_nothing_of_teams_and_teammates_share_a_prefix(server, task):
     server.run(task, arms=[{"team_size": 1}, {"team_size": 3}], max_steps=1, minutes=10)
     (solo,) = (r for r in server.requests if "post" not in r.tools)
-    assert solo.tools == ["submit", "bash", "view", "edit"]
+    assert solo.tools == ["submit", "bash", "view", "edit", "done"]
     assert not any(word in json.dumps(solo.body).lower() for word in ("team", "forum"))
     team = [r for r in server.requests if r is not solo]
     assert sorted(r.agent for r in team) == [0, 1, 2]

@@ -137,25 +137,43 @@ def test_waiting_is_free_and_idle_workers_end_with_the_orchestrator(server):
     orchestrate(server, [slow, call("assign", worker=1, brief="go"), WAIT, WAIT, slow], WORK)
     task = count_task(feedback="final")
     run = server.run(task, protocol="orchestrated", team_size=3, max_steps=5)
-    assert run.agents["steps"].to_list() == [5, 4, 1]
-    assert len(server.requests) == 10
+    assert run.agents["steps"].to_list() == [5, 3, 0]
+    assert len(server.requests) == 8
     assert run.agents["stop_reason"].to_list() == ["max_steps", "dismissed", "dismissed"]
     assert (run.status, run.best.score, set(run.submissions["agent"])) == ("finished", 5, {1, 2})
     tools = {request.agent: request.tools for request in server.requests}
-    assert tools[0] == ["bash", "view", "edit", "assign", "wait"]
-    assert tools[1] == ["submit", "bash", "view", "edit", "report", "wait"]
+    assert tools[0] == ["bash", "view", "edit", "done", "assign", "wait"]
+    assert tools[1] == ["submit", "bash", "view", "edit", "done", "report", "wait"]
     assert "five" in results(run)[2]
 
 
-@pytest.mark.parametrize(
-    ("worker", "reasons"),
-    [([WAIT], ["retired", "dismissed"]), (["I give up."], ["dismissed", "retired"])],
-)
-def test_a_team_in_which_nobody_works_ends_by_itself(server, worker, reasons):
-    orchestrate(server, [WAIT], worker)
+def test_a_team_in_which_nobody_works_ends_by_itself(server):
+    orchestrate(server, [WAIT], WORK)
     run = server.run(count_task(), protocol="orchestrated", team_size=2, minutes=60)
-    assert run.agents["stop_reason"].to_list() == reasons
-    assert len(server.requests) <= 13
+    assert run.agents.select("stop_reason", "steps").rows() == [("retired", 10), ("dismissed", 0)]
+
+
+def test_a_report_has_its_own_experiments_score_and_the_lead_knows_what_is_left(server):
+    def script(request):
+        if not request.agent:
+            briefs = [call("assign", worker=1, brief=each) for each in ("nine", "four", "rest")]
+            return [briefs[min(request.step, 3) - 1], WAIT]
+        brief = re.findall(r"Your brief:\\n(\w+)", request.text)[-1]
+        if brief == "rest":
+            return call("done", notes="Nothing is left.")
+        return [
+            call("submit", answer={"nine": "9", "four": "4"}[brief]),
+            call("report", body=brief),
+        ]
+
+    server.script = script
+    run = server.run(count_task(), protocol="orchestrated", team_size=2, max_steps=5)
+    told = [json.loads(text.partition("\n")[0]) for text in results(run)]
+    assert [each["left"]["steps"] for each in told[0:6:2]] == [5, 4, 3]
+    reports = [(each["score"], each["author_score"], each["body"]) for each in told[1:6:2]]
+    assert reports == [(9, 9, "nine"), (4, 9, "four"), (None, 9, "Nothing is left.")]
+    fresh = [request for request in server.requests if request.agent][3]
+    assert fresh.step == 1 and "Nothing is left." in fresh.last and "scores 9" in fresh.last
 
 
 @pytest.mark.slow
@@ -232,7 +250,7 @@ def test_the_index_rule_applies_from_a_team_size(server):
 
 def test_no_word_of_ours_is_left_when_every_prompt_is_replaced(server):
     def script(request):
-        if request.step == 3 and not server.summaries:
+        if request.step == 2 and not server.summaries:
             return Fault(400, "This model's maximum context length is 10 tokens")
         return "No call."
 
@@ -240,7 +258,7 @@ def test_no_word_of_ours_is_left_when_every_prompt_is_replaced(server):
     prompts = {name: f"<{name}>" for name in replaceable_prompts(Settings())}
     prompts |= {"identity": "You are agent {number}", "summarise": "Your context is full"}
     prompts |= {"no_call": '{"then": "{nudge}"}'}
-    run = server.run(count_task(), team_size=2, max_steps=3, prompts=prompts)
+    run = server.run(count_task(), team_size=2, max_steps=4, prompts=prompts)
     assert server.summaries
     for request in server.requests:
         said = " ".join(m["content"] for m in request.messages if m["role"] != "assistant")
