@@ -31,6 +31,7 @@ from ..sandboxes._base import Sandbox
 from ..sandboxes._quotas import QuotaMonitor
 from ..util.plugins import PACKAGE_FOLDER
 from ..util.processes import race
+from ..util.temp_folder import make_temp_folder, remove_entry
 
 # %% ../../nbs/10_other_harnesses/07_acp_process.ipynb #4384cead
 _LAUNCHER = """
@@ -40,7 +41,7 @@ link.connect(sys.argv[1])
 listener.bind(("127.0.0.1", 0))
 listener.listen(128)
 handle = socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [listener.fileno()])
-link.sendmsg([json.dumps([os.getcwd(), os.environ.get("TMPDIR", "/tmp")]).encode()], [handle])
+link.sendmsg([json.dumps(os.getcwd()).encode()], [handle])
 plan = json.load(link.makefile())
 for path, text in plan["files"].items():
     os.makedirs(os.path.dirname(path), exist_ok=True)
@@ -60,7 +61,11 @@ async def _launcher_at(door: socket.socket, output: asyncio.StreamReader) -> soc
     link.settimeout(SILENCE_SECONDS)
     return link
 
-# %% ../../nbs/10_other_harnesses/07_acp_process.ipynb #04f25af3
+# %% ../../nbs/10_other_harnesses/07_acp_process.ipynb #381461ef
+def _remove_home(workspace: Path) -> None:
+    remove_entry(make_temp_folder(workspace) / "home")
+
+
 def _plan(program: StockProgram, found: Installation, blanks: dict[str, str]) -> bytes:
     def fill(text: str) -> str:
         return re.sub(r"\{(\w+)\}", lambda match: blanks.get(match[1], match[0]), text)
@@ -69,7 +74,7 @@ def _plan(program: StockProgram, found: Installation, blanks: dict[str, str]) ->
     files = {
         f"{home}/{name}": fill(text) for name, text in {"tmp/.keep": "", **program.files}.items()
     }
-    variables = {"HOME": home, "TMPDIR": f"{home}/tmp", "SHELL": "/bin/bash"}
+    variables = {"HOME": home, "TMPDIR": blanks["temp"], "SHELL": "/bin/bash"}
     variables |= {name: fill(value) for name, value in program.variables.items()}
     plan = {"command": [*map(fill, found.command)], "variables": variables, "files": files}
     return json.dumps(plan | {"path": found.path}).encode()
@@ -197,6 +202,9 @@ class Launcher:
     ) -> tuple[subprocess.Popen[bytes], Process]:
         scratch = tempfile.TemporaryDirectory(dir=self.folder, ignore_cleanup_errors=True)
         folder = Path(held.enter_context(scratch))
+        temp = make_temp_folder(workspace)
+        await asyncio.to_thread(_remove_home, workspace)  # a killed run leaves one
+        held.push_async_callback(asyncio.to_thread, _remove_home, workspace)
         ours, theirs = socket.socketpair()
         reader, writer = await asyncio.open_connection(sock=ours, limit=MAX_REQUEST)
         held.callback(writer.close)
@@ -207,7 +215,9 @@ class Launcher:
             workspace.chmod(workspace.stat().st_mode | 0o700)  # a command may have locked it
             with theirs:
                 command = ["python3", "-I", "-c", _LAUNCHER, str(folder / "door")]
-                child = sandbox.start(command, workspace, stdin=theirs, stdout=theirs, stderr=log)
+                child = sandbox.start(
+                    command, workspace, temp=temp, stdin=theirs, stdout=theirs, stderr=log
+                )
             held.push_async_callback(asyncio.to_thread, sandbox.kill, child)
             link = await _launcher_at(door, reader)
         with link:
@@ -215,9 +225,9 @@ class Launcher:
             (listener,) = (socket.socket(fileno=handle) for handle in handles)
             gateway = await held.enter_async_context(open_gateway(listener, tools))
             queue = gateway.queue
-            working, temporary = json.loads(inside)
-            home = f"{folder if sandbox.name == 'none' else temporary}/home"
-            blanks = {"url": gateway.url, "token": queue.token, "model": self.model, "home": home}
+            working, temporary = json.loads(inside), sandbox.temp_inside(temp)
+            blanks = {"url": gateway.url, "token": queue.token, "model": self.model}
+            blanks |= {"temp": temporary, "home": f"{temporary}/home"}
             blanks["workspace"] = json.dumps(working)[1:-1]
             link.sendall(_plan(self.program, self._found, blanks))
         process = Process(queue, acp.connect_to_agent(cast(Any, _Client()), writer, reader), log)

@@ -98,7 +98,7 @@ def store_as_changes(folder: Path) -> None:
 
 # %% ../../nbs/15_migrations/04_repository.ipynb #089bdb6a
 def refit_workspaces(folder: Path, made_up: list[str]) -> None:
-    for workspace in folder.glob("teams/*/agents/*"):
+    for workspace in folder.glob("teams/*/agents/*[0-9]"):
         with suppress(FileRefused):  # its agent has done away with .git
             if not (workspace / PLACE).exists():
                 Overlay({PLACE: File(b"format 3")}, tuple(made_up)).lay_on(workspace)

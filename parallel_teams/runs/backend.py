@@ -67,7 +67,7 @@ def check_machine(task: Task, settings: Settings, gpus: Sequence[Gpu] = ()) -> N
 
 def check_room(folder: RunFolder, task: Task, settings: Settings) -> None:
     """Refuse a run whose disk cannot hold the workspaces that are still to be made."""
-    new = max(0, settings.agents - len(list(folder.path.glob("teams/*/agents/*"))))
+    new = max(0, settings.agents - len(list(folder.path.glob("teams/*/agents/*[0-9]"))))
     needed, free = task.room_needed(folder.path, new), shutil.disk_usage(folder.path).free
     if needed > free:
         raise SetupError(

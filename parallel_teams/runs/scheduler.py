@@ -10,7 +10,7 @@ import asyncio
 import sqlite3
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 
 from ..budget.resources import Resources
@@ -32,6 +32,7 @@ from ..team.run import seat_use
 from ..util.errors import SetupError, describe_error
 from ..util.files import FileRefused
 from ..util.messages import Message, Setting
+from ..util.temp_folder import remove_temp_folders
 from ..verdicts import Direction
 
 # %% ../../nbs/16_runs/32_scheduler.ipynb #c78000ee
@@ -132,7 +133,14 @@ def _make_cut(folder: RunFolder, specs: dict[int, TeamSpec], manifest: Manifest)
     stopped = tuple(each.team for each in pruned)
     return Cut(bracket, number, spec.until, (*kept, *pruned), stopped, tuple(moves))
 
-# %% ../../nbs/16_runs/32_scheduler.ipynb #54a4f8e4
+# %% ../../nbs/16_runs/32_scheduler.ipynb #7ad2ce34
+def _has_finished(folder: RunFolder, team: int) -> bool:
+    with suppress(sqlite3.Error, SetupError), closing(Store(folder.store(team))) as store:
+        event = store.last_event()  # unless the store is missing or damaged
+        return bool(event and event.status == Status.FINISHED)
+    return False
+
+
 @dataclass(frozen=True)
 class Scheduler:
     folder: RunFolder
@@ -165,6 +173,12 @@ class Scheduler:
                     await self.backend.play(team, spec)
             except (OSError, sqlite3.Error, FileRefused) as error:
                 self.resources.stop(StopReason.FAILED, describe_error(error))
+        if _has_finished(self.folder, team):
+            await self._tidy([team])
+
+    async def _tidy(self, ended: Iterable[int]) -> None:
+        for team in ended:
+            await asyncio.to_thread(remove_temp_folders, self.folder.team(team) / "agents")
 
     async def _rounds(self, bracket: int, first: Iterable[asyncio.Task[None]]) -> None:
         def own() -> dict[int, TeamSpec]:
@@ -176,12 +190,14 @@ class Scheduler:
             if not (cut := _make_cut(self.folder, specs, self.folder.manifest())):
                 return
             self.folder.record(Status.CUT, cut=cut)
+            await self._tidy(cut.pruned)
             specs = own()
             await asyncio.gather(*(self._play(team, spec) for team, spec in specs.items()))
 
     async def run(self, done: Collection[int] = ()) -> None:
         """Play every team that has more to do, to its end."""
         specs, rounds = self._next_round(), defaultdict[int | None, list[asyncio.Task[None]]](list)
+        await self._tidy(done)  # in case a kill came first
         async with asyncio.TaskGroup() as group:
             for team in starting_order(self.settings):
                 if team in specs and team not in done:

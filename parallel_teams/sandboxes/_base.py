@@ -26,6 +26,7 @@ from ..util.files import remove_tree
 from ..util.hardware import Gpu, for_an_agent, visible_gpus
 from ..util.messages import Setting
 from ..util.processes import kill_tree, mountable_folder
+from ..util.temp_folder import short_path
 from ..verdicts import as_verifier
 
 # %% ../../nbs/06_sandboxes/02_sandbox.ipynb #06ba01ee
@@ -154,6 +155,10 @@ class Sandbox(ABC):
         """The path by which confined processes know this workspace."""
         return str(workspace.resolve())
 
+    def temp_inside(self, temp: Path) -> str:
+        """The path by which they know this temp folder."""
+        return short_path(temp)
+
     def gpus(self) -> list[Gpu]:
         """Those for the next start: the leased ones, or else an agent's turn."""
         if self.leased is not None or not self.needs.gpus:
@@ -200,11 +205,17 @@ class Sandbox(ABC):
 
     @abstractmethod
     def start(
-        self, command: Sequence[str], workspace: Path, control: Path | None = None, **pipes: Any
+        self,
+        command: Sequence[str],
+        workspace: Path,
+        control: Path | None = None,
+        temp: Path | None = None,
+        **pipes: Any,
     ) -> subprocess.Popen[Any]:
         """Start `command` in `workspace`, as the leader of a new session.
 
         With `control`, the command is a shell's supervisor, and can read that folder at `$CONTROL`.
+        Temporary files go in `temp`. Without it, they end with the sandbox.
         """
 
     def quota_monitor(self, workspace: Path) -> QuotaMonitor | None:

@@ -23,6 +23,7 @@ from typing import Any, Self
 
 from ..task import Needs
 from ..util.processes import children
+from ..util.temp_folder import temp_folder
 
 # %% ../../nbs/06_sandboxes/01_quotas.ipynb #769a7852
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ def _usage_breach(contents: Contents, quota: Quota) -> str | None:
         ("smaps_rollup", rb"Pss_(?:Anon|Shmem):\s+(\d+)"),
     )
     if all(_kilobytes(contents, *way) > quota.memory_mb * 1024 for way in ways):
-        return f"it used more than {quota.memory_mb} MB of memory, /tmp included"
+        return f"it used more than {quota.memory_mb} MB of memory, files in memory included"
     return None
 
 # %% ../../nbs/06_sandboxes/01_quotas.ipynb #61d76ce5
@@ -70,7 +71,7 @@ WALK_SECONDS = 30
 
 
 class DiskUse:
-    """How much a workspace holds. `over` says that it was past its limit at the last walk."""
+    """How much a workspace and its temp folder hold. `over` is as of the last walk."""
 
     def __init__(self, workspace: Path, limit_mb: int) -> None:
         self._workspace, self._limit_mb = workspace, limit_mb
@@ -93,8 +94,9 @@ class DiskUse:
         if started < (self._next_walk if suspect else self._routine_walk):
             return None
         before = self._used_mb
-        sizes = subprocess.run(["du", "-skx", self._workspace], capture_output=True).stdout.split()
-        self._used_mb = int(sizes[0]) / 1024 if sizes else 0
+        folders = self._workspace, temp_folder(self._workspace)  # du passes over a missing one
+        said = subprocess.run(["du", "-skxc", *folders], capture_output=True).stdout
+        self._used_mb = int(said.splitlines()[-1].split()[0]) / 1024 if said else 0
         took = time.monotonic() - started
         self._most_free = free
         self._next_walk = started + 5 * took
@@ -102,7 +104,7 @@ class DiskUse:
         self.over = self._used_mb > limit
         if self.over and (before <= limit or self._used_mb > before + limit / 20):
             self._used_mb = math.inf  # what it writes until the kill lands is not new growth
-            return f"its workspace passed {limit} MB; delete files before writing large ones"
+            return f"its workspace and temporary files passed {limit} MB; delete some to make room"
         return None
 
 # %% ../../nbs/06_sandboxes/01_quotas.ipynb #3b7fb2ce
@@ -161,10 +163,12 @@ class QuotaMonitor:
     def contents(self, process: subprocess.Popen[Any]) -> Contents | None:
         if not (first := _first_process(process.pid)):
             return None
-        root = f"/proc/{first}/root"
+        root, temp = f"/proc/{first}/root", temp_folder(self.workspace)
+        on_disk = temp.exists() and temp.samefile(f"{root}/tmp")
+        in_memory = ["dev"] if on_disk else ["dev", "tmp"]
         return Contents(
             [entry.path for entry in os.scandir(f"{root}/proc") if entry.name.isdigit()],
-            lambda: sum(shutil.disk_usage(f"{root}/{name}").used for name in ("tmp", "dev")),
+            lambda: sum(shutil.disk_usage(f"{root}/{name}").used for name in in_memory),
         )
 
     def end(self, process: subprocess.Popen[Any]) -> None:

@@ -34,6 +34,7 @@ from parallel_teams.util.hardware import (
 )
 from ..util.messages import Message, Setting
 from ..util.plugins import PACKAGE_FOLDER
+from ..util.temp_folder import clear_mount_points
 
 # %% ../../nbs/06_sandboxes/04_bubblewrap.ipynb #4113d28e
 WORKSPACE = Path("/workspace")
@@ -255,15 +256,26 @@ class Bubblewrap(OnThisMachine):
     def inside(self, workspace: Path) -> str:
         return str(WORKSPACE)
 
+    def temp_inside(self, temp: Path) -> str:
+        return "/tmp"
+
     def quota_monitor(self, workspace: Path) -> QuotaMonitor:
         return QuotaMonitor(Quota.of(self.needs), workspace)
 
     def start(
-        self, command: Sequence[str], workspace: Path, control: Path | None = None, **pipes: Any
+        self,
+        command: Sequence[str],
+        workspace: Path,
+        control: Path | None = None,
+        temp: Path | None = None,
+        **pipes: Any,
     ) -> subprocess.Popen[Any]:
         options = ["--unshare-all", "--die-with-parent", "--new-session", "--cap-drop", "ALL"]
         options += ["--share-net"] if self.needs.network else []
-        options += ["--proc", "/proc", "--remount-ro", "/proc", "--dev", "/dev", "--tmpfs", "/tmp"]
+        options += ["--proc", "/proc", "--remount-ro", "/proc", "--dev", "/dev"]
+        if temp:
+            clear_mount_points(temp, [*self._shown, *self.writable])
+        options += ["--bind", str(temp), "/tmp"] if temp else ["--tmpfs", "/tmp"]
         options += ["--bind", str(workspace), str(WORKSPACE), "--chdir", str(WORKSPACE)]
         options += self._read_only
         for folder in map(str, self.writable):

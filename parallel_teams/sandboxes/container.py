@@ -33,6 +33,7 @@ from ..util.cache import digest_of, file_digests, place_for
 from ..util.errors import SetupError
 from ..util.hardware import usable_cores
 from ..util.processes import Watchdog, kill_tree, mountable_folder
+from ..util.temp_folder import clear_mount_points
 
 # %% ../../nbs/06_sandboxes/07_container.ipynb #81f4ef86
 _SHORT_NAME = (
@@ -200,7 +201,7 @@ class _RunOptions(Sandbox):
         else:
             if self._root_is_real:
                 yield f"--user={os.getuid()}:{os.getgid()}"
-            yield from ("--read-only", "--cap-drop=ALL", "--tmpfs=/tmp:rw,exec,mode=1777")
+            yield from ("--read-only", "--cap-drop=ALL")
             # Newer Podman would make it read-only, and `multiprocessing` needs it.
             if self.engine.is_podman:
                 yield "--tmpfs=/dev/shm:rw,mode=1777,size=64m"
@@ -210,6 +211,21 @@ class _RunOptions(Sandbox):
             yield f"--env=SUDO_UID={os.getuid()}"
         variables = self.task.variables_at(self.task.workdir or "/workspace")
         yield from (f"--env={name}={value}" for name, value in variables.items())
+
+    def temp_inside(self, temp: Path) -> str:
+        return "/agent-tmp" if self._own_image else "/tmp"
+
+    def _temporary(self, temp: Path | None) -> list[str]:
+        if not temp:
+            return [] if self._own_image else ["--tmpfs=/tmp:rw,exec,mode=1777"]
+        inside = self.temp_inside(temp)
+        mount = _mount(temp, inside, "rw")
+        if not self._own_image:
+            clear_mount_points(temp, [*self.also_shown, *self.writable])
+            return [mount]
+        temp.chmod(0o1777)  # apt and the like work as other users
+        is_set = "TMPDIR" in self.task.variables_at("")
+        return [mount] if is_set else [mount, f"--env=TMPDIR={inside}"]
 
     def _read_only(self) -> dict[Path, Path]:
         """From target to source."""
@@ -231,7 +247,7 @@ class _RunOptions(Sandbox):
 
 # %% ../../nbs/06_sandboxes/07_container.ipynb #ae263e5a
 DEFAULT_IMAGE = "python:3.12"
-_WRITTEN_BY_ROOT: dict[str, Path] = {}  # workspaces, by the names of their containers
+_WRITTEN_BY_ROOT: dict[str, list[Path]] = {}  # folders, by the names of their containers
 
 
 def _name(process: subprocess.Popen[Any]) -> str:
@@ -303,8 +319,9 @@ class Container(_RunOptions):
         """The task's requirements are in the image, which the first start builds."""
 
     def _run(
-        self, command: Sequence[str], options: list[str], **pipes: Any
+        self, command: Sequence[str], options: list[str], temp: Path | None = None, **pipes: Any
     ) -> subprocess.Popen[Any]:
+        options = [*self._temporary(temp), *options]
         if self._own_image and self._root_is_real:
             command = ["bash", "-c", 'umask 0; exec "$@"', "bash", *command]
         name = f"--name=parallel-teams-{secrets.token_hex(8)}"
@@ -315,18 +332,24 @@ class Container(_RunOptions):
         return subprocess.Popen([*arguments, *command[1:]], start_new_session=True, **pipes)
 
     def start(
-        self, command: Sequence[str], workspace: Path, control: Path | None = None, **pipes: Any
+        self,
+        command: Sequence[str],
+        workspace: Path,
+        control: Path | None = None,
+        temp: Path | None = None,
+        **pipes: Any,
     ) -> subprocess.Popen[Any]:
         keeps_changes = self.task.outside and not isinstance(self.needs, VerifierNeeds)
         if keeps_changes:
             command = ["bash", "--norc", "-c", f'{RESTORE}exec "$@"', "bash", *command]
-        process = self._run(command, list(self._mounts(workspace)), **pipes)
+        process = self._run(command, list(self._mounts(workspace)), temp, **pipes)
         name = _name(process)
         if keeps_changes:
             mounted = [*map(str, (self.task.workdir, *self.also_shown))]
+            mounted += [self.temp_inside(temp)] if temp else []
             LAYERS[name] = Layer(self.engine.program, name, self.task, workspace, mounted)
         if self._own_image and self._root_is_real:
-            _WRITTEN_BY_ROOT[name] = workspace
+            _WRITTEN_BY_ROOT[name] = [workspace, temp] if temp else [workspace]
         return process
 
     def _reclaim(self, workspace: Path) -> None:
@@ -354,8 +377,8 @@ class Container(_RunOptions):
             kill_tree(process)
             at_once = ["--time=0"] if self.engine.is_podman else []
             self.engine.run("rm", "--force", *at_once, _name(process))
-        if workspace := _WRITTEN_BY_ROOT.pop(_name(process), None):
-            self._reclaim(workspace)
+        for folder in _WRITTEN_BY_ROOT.pop(_name(process), ()):
+            self._reclaim(folder)
 
 
 SANDBOX = Container

@@ -179,13 +179,20 @@ class Landlock(OnThisMachine):
         return [*rules, *_machine_rules(bool(self.needs.gpus))]
 
     def start(
-        self, command: Sequence[str], workspace: Path, control: Path | None = None, **pipes: Any
+        self,
+        command: Sequence[str],
+        workspace: Path,
+        control: Path | None = None,
+        temp: Path | None = None,
+        **pipes: Any,
     ) -> subprocess.Popen[Any]:
         workspace = workspace.resolve()
         self.link_data(workspace)
         scratch = Path(tempfile.gettempdir(), f"pt-{secrets.token_hex(6)}").resolve()
-        own = [str(workspace), str(scratch / "tmp"), *map(str, self.writable)]
-        variables = {"TMPDIR": own[1]} | self.variables(home=own[1], workspace=own[0])
+        temporary = temp.resolve() if temp else scratch / "tmp"
+        own = [str(workspace), str(temporary), *map(str, self.writable)]
+        home = self.temp_inside(temp) if temp else own[1]
+        variables = {"TMPDIR": home} | self.variables(home=home, workspace=own[0])
         rules = [*self._read_only, *((folder, EVERYTHING) for folder in own)]
         if control:
             variables["CONTROL"] = str(control)

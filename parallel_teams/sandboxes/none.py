@@ -28,10 +28,17 @@ class Unconfined(Sandbox):
         warnings.warn(Message(Setting("sandbox", "none"), danger), stacklevel=1)
 
     def start(
-        self, command: Sequence[str], workspace: Path, control: Path | None = None, **pipes: Any
+        self,
+        command: Sequence[str],
+        workspace: Path,
+        control: Path | None = None,
+        temp: Path | None = None,
+        **pipes: Any,
     ) -> subprocess.Popen[Any]:
         self.link_data(workspace)
         variables = self.variables(home=str(workspace), workspace=self.inside(workspace))
+        if temp:
+            variables.setdefault("TMPDIR", self.temp_inside(temp))
         if control:
             variables["CONTROL"] = str(control)
         return subprocess.Popen(

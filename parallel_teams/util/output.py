@@ -16,39 +16,50 @@ MAX_OUTPUT = 16_000
 
 
 class Excerpt:
-    """The first and last bytes of a stream, `limit` in all."""
+    """The first and last bytes of a stream, `limit` in all. `kept` has its first `keep` bytes."""
 
-    def __init__(self, limit: int = MAX_OUTPUT) -> None:
-        self.half = limit // 2
+    def __init__(self, limit: int = MAX_OUTPUT, keep: int = 0) -> None:
+        self.half, self._keep = limit // 2, keep
         self.head = self.tail = b""
+        self.kept = bytearray()
         self.total = 0
 
     def add(self, chunk: bytes) -> None:
         room = self.half - len(self.head)
         self.head += chunk[:room]
         self.tail = (self.tail + chunk[room:])[-self.half :]
+        self.kept += chunk[: self._keep - len(self.kept)]
         self.total += len(chunk)
 
-    def __str__(self) -> str:
-        cut = self.total - len(self.head) - len(self.tail)
-        note = f"\n[... {cut:,} bytes cut from the middle ...]\n" if cut else ""
-        return (self.head + note.encode() + self.tail).decode(errors="replace")
+    @property
+    def cut(self) -> int:
+        return self.total - len(self.head) - len(self.tail)
+
+    def text(self, saved_at: str | None = None) -> str:
+        """`saved_at` is the path of a file that has what was `kept`."""
+        note = f"{self.cut:,} bytes cut from the middle"
+        if saved_at and len(self.kept) == self.total:
+            note += f"; the whole output is in {saved_at}"
+        elif saved_at:
+            note += f"; the first {len(self.kept):,} bytes are in {saved_at}"
+        middle = f"\n[... {note} ...]\n" if self.cut else ""
+        return (self.head + middle.encode(errors="replace") + self.tail).decode(errors="replace")
 
 
 def cut_middle(text: str, limit: int = MAX_OUTPUT) -> str:
     excerpt = Excerpt(limit)
     excerpt.add(text.encode(errors="replace"))
-    return str(excerpt)
+    return excerpt.text()
 
 # %% ../../nbs/01_util/08_output.ipynb #264df649
 class OutputPipe:
     """A named pipe that is emptied into an `Excerpt` for as long as anything writes to it."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, keep: int = 0) -> None:
         os.mkfifo(path)
         self._fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
         self._loop = asyncio.get_running_loop()
-        self._excerpt = Excerpt()
+        self._excerpt = Excerpt(keep=keep)
         self.closed = False
         self._listen()
 
@@ -65,12 +76,14 @@ class OutputPipe:
                 self._loop.remove_reader(self._fd)
                 self._loop.call_later(0.005, self._listen)
 
-    def take(self) -> str:
+    def take(self) -> Excerpt:
         """All that has been written so far."""
         for _ in ("the last bytes", "the end of the stream"):
             if not self.closed:
                 self._read()
-        return str(self._excerpt)
+        taken, self._excerpt = self._excerpt, Excerpt()
+        self._excerpt.total = taken.total  # a flood stays slowed down
+        return taken
 
     def close(self) -> None:
         if not self.closed:
