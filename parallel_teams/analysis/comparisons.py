@@ -17,7 +17,7 @@ import polars as pl
 from scipy import stats
 
 from .intervals import bounds, margin
-from .labels import TASK
+from .labels import TASK, own_tools
 from .order import Array, normal_best
 from parallel_teams.analysis.pools import (
     Pool,
@@ -64,12 +64,27 @@ def marginal_gain(frame: pl.DataFrame, seed: int = 0) -> pl.DataFrame:
         raise SetupError("A marginal gain needs a pool of two teams or more.")
     return result_frame(rows)
 
-# %% ../../nbs/17_analysis/11_comparisons.ipynb #bfd875c3
+# %% ../../nbs/17_analysis/11_comparisons.ipynb #56d01169
+def _launched_together(solo: Pool, pool: Pool) -> bool:
+    """A protocol may replace a tool that solo agents have, and its run is still one experiment."""
+    if "folder" not in pool.teams or not {*solo.teams["folder"]} & {
+        *pool.teams["folder"].drop_nulls()
+    }:
+        return False
+    return solo.solo_labels | {"toolset": None} == pool.solo_labels | {"toolset": None}
+
+
 def with_solo(pools: list[Pool]) -> Iterator[tuple[Pool, Pool]]:
     """Each pool, with the solo pool to compare it with."""
     solos = [pool for pool in pools if pool.team_size == 1 and not pool.labels.get("hinted")]
     for pool in pools:
         alike = [solo for solo in solos if solo.solo_labels == pool.solo_labels]
+        alike = alike or [solo for solo in solos if _launched_together(solo, pool)]
+        kinds = [pool.solo_labels, *(solo.solo_labels for solo in solos)]
+        if not alike and own_tools(pool.solo_labels, kinds):
+            raise SetupError(
+                f"No solo runs have the tools of {pool.arm}. Add some, or drop `toolset`."
+            )
         if solos and not (alike or pool.launches):
             raise SetupError(
                 f"No solo runs have the labels of {pool.arm}. Add some, or drop a column that does "

@@ -12,6 +12,7 @@ from pathlib import Path
 import polars as pl
 from scipy.stats import binomtest
 
+from .labels import TOOLS
 from .other_frames import as_polars
 from ..runs.handle import Run, load
 from ..status import Status
@@ -19,7 +20,7 @@ from ..util.errors import SetupError
 
 # %% ../../nbs/17_analysis/14_games.ipynb #60d51419
 _ARM = ("game", "fingerprint", "model", "limits", "team_size", "protocol")
-_ALSO = ("harness", "tuning", "start_from", "schedule", "hinted")
+_ALSO = ("harness", "tuning", "start_from", "schedule", "hinted", *TOOLS)
 
 
 def _teams(run: Run) -> pl.DataFrame:
@@ -58,7 +59,10 @@ def summary(teams: pl.DataFrame) -> pl.DataFrame:
     finished = pl.col("status") == Status.FINISHED
     if "schedule" in teams:  # the teams that a halving lets finish are its best
         finished &= pl.col("schedule") == "fixed"
-    labels = [*_ARM, *(name for name in _ALSO if name in teams and teams[name].n_unique() > 1)]
+    also = {name: teams[name] for name in _ALSO if name in teams}
+    if "team_toolset" in also:  # solo agents have none, and their size already sets them apart
+        also["team_toolset"] = also["team_toolset"].drop_nulls()
+    labels = [*_ARM, *(name for name, cells in also.items() if cells.n_unique() > 1)]
     arms = teams.group_by(labels, maintain_order=True).agg(
         pl.col("levels", "rhae", "actions").filter(finished).mean(),
         teams=finished.sum(),

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from .labels import LABELS, SPECIAL
+from .labels import LABELS, SPECIAL, TOOLS
 from .pools import Pool, Unit, price_of, teams_for
 from ..settings.resolve import AdvisedArms
 from ..settings.schedule import STARTING_SIZE
@@ -127,7 +127,10 @@ def missing_runs(ranked: list[dict[str, Any]]) -> list[dict[str, Any]]:
 def as_pilot_arms(runs: list[dict[str, Any]], options: pl.DataFrame, pools: list[Pool]) -> Arms:
     """Each names the labels in which the options differ. What they agree on is in `defaults`."""
     varying = [name for name in LABELS if name in options and options[name].n_unique() > 1]
-    names, arms = ["protocol", *(name for name in varying if name not in SPECIAL)], Arms()
+    names, arms = (
+        ["protocol", *(name for name in varying if name not in (*SPECIAL, *TOOLS))],
+        Arms(),
+    )
     by_arm, seen = {pool.arm: pool for pool in pools}, list[tuple[str, Any]]()
     for run in runs:
         rest = {name: run[name] for name in names if run.get(name) and name != "team_size"}

@@ -27,11 +27,14 @@ from parallel_teams.analysis.labels import (
     LABELS,
     SPECIAL,
     TASK,
+    TOOLS,
     UNFINISHED,
     arm_name,
     as_solo,
     checked_teams,
+    own_tools,
     solo_tunings,
+    tool_notes,
     varying_labels,
     with_solos_merged,
 )
@@ -183,7 +186,8 @@ class Pool:
         return bounds(draws if self.task_varies else None, estimate, sign)
 
     def generator(self, purpose: str) -> np.random.Generator:
-        labels = {name: each for name, each in self.labels.items() if each or name not in SPECIAL}
+        optional = (*SPECIAL, *TOOLS)
+        labels = {name: each for name, each in self.labels.items() if each or name not in optional}
         return np.random.default_rng([self.seed, zlib.crc32(f"{purpose}{labels}".encode())])
 
     @cached_property
@@ -269,11 +273,14 @@ def _task_pools(given: pl.DataFrame, notes: list[str], seed: int) -> Iterator[Po
     for key in sorted(offered.keys() - set(teams.select(names).iter_rows()), key=str):
         lost = arm_name(dict(zip(names, key, strict=True)), varying, tunings)
         notes.append(f"Nothing is left of {lost}, so that shape is untested.")
-    for key, group in teams.sort(names).partition_by(names, as_dict=True).items():
-        labels = dict(zip(names, key, strict=True))
+    groups = teams.sort(names).partition_by(names, as_dict=True)
+    kinds = [dict(zip(names, key, strict=True)) for key in groups]
+    notes += tool_notes(kinds)
+    for labels, (key, group) in zip(kinds, groups.items(), strict=True):
+        name = arm_name(labels, varying, tunings), own_tools(labels, kinds)
         pool = Pool(
             labels=labels,
-            arm=arm_name(labels, varying, tunings),
+            arm=", ".join(filter(None, name)),
             teams=group.sort(sign * pl.col("score")),
             sign=sign,
             left_out=offered[key] - len(group),

@@ -80,7 +80,8 @@ def _as_one(teams: pl.DataFrame) -> dict[str, Any]:
         for name in _SUMS
         if name in teams
     }
-    for name in filter(teams.__contains__, ("model", "protocol", "tuning", "hinted")):
+    labels = "model", "protocol", "tuning", "hinted", "toolset", "team_toolset"
+    for name in filter(teams.__contains__, labels):
         row[name] = " / ".join(teams[name].drop_nulls().cast(str).unique().sort()) or None
     if "seconds" in teams:
         moved = (pl.col("status") == Status.PRUNED) & (row["schedule"] == "tournament")

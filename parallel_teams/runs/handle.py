@@ -193,7 +193,7 @@ class Run:
         return target
 
     def wait(self, timeout: float | None = None, *, progress: ProgressStyle = True) -> Self:
-        """Block until the run ends. `progress` is True for a bar, "lines" for a log, or False."""
+        """Block until the run ends. `progress` is True (a bar, if one shows), "lines" or False."""
         try:
             watch(self._folder, progress, timeout)
         except KeyboardInterrupt:

@@ -14,7 +14,7 @@ from typing import Any
 import polars as pl
 from pydantic import BaseModel, ConfigDict, ValidationError, field_validator
 
-from .conditions import Conditions, as_played
+from .conditions import Played, Toolset, as_played, toolset_labels
 from .folder import RunFolder
 from .manifest import Manifest
 from ..settings.profile import RUN_MODEL
@@ -125,16 +125,31 @@ def _budget_labels(manifest: Manifest) -> Iterator[dict[str, Any]]:
             row["teams"] = teams[bracket]
         yield row
 
+# %% ../../nbs/16_runs/07_team_labels.ipynb #acccba34
+def _tool_labels(manifest: Manifest, played: Mapping[int, Played]) -> Iterator[dict[str, Any]]:
+    """For each team, its `toolset` and `team_toolset`."""
+    specs = manifest.teams
+    kinds = [(None if spec.alone else spec.protocol, spec.harness) for spec in specs]
+    usual = {kind: dict[int, list[Toolset]]() for kind in kinds}
+    for team, each in played.items():
+        usual[kinds[team]] = {**each.toolsets, **usual[kinds[team]]}
+    for team, (spec, kind) in enumerate(zip(specs, kinds, strict=True)):
+        seats = {agent: tools for agent, tools in usual[kind].items() if agent < spec.size}
+        own = played[team].toolsets if team in played else {}
+        of_the_protocol = [] if spec.alone else manifest.team_tools.get(spec.protocol, [])
+        yield toolset_labels({**seats, **own}, of_the_protocol)
+
 # %% ../../nbs/16_runs/07_team_labels.ipynb #6a1c5218
 _COLUMNS: dict[str, type] = {"task": str, "fingerprint": str, "direction": str, "harness": str}
 _COLUMNS |= {"model": str, "isolation": str, "folder": str, "limits": str, "tuning": str}
 _COLUMNS |= {"floor": float, "seed": int, "max_cost": float, "best_possible": float}
 _COLUMNS |= {"schedule": str, "bracket": int, "seats": int, "cuts": str, "start_size": int}
 _COLUMNS |= {"start_from": str, "profile": str, "launch": str, "timed_on": str}
+_COLUMNS |= {"toolset": str, "team_toolset": str}
 
 
 def label_columns(
-    folder: RunFolder, manifest: Manifest, starter: Starter, conditions: Mapping[int, Conditions]
+    folder: RunFolder, manifest: Manifest, starter: Starter, played: Mapping[int, Played]
 ) -> pl.DataFrame:
     """For each team, the columns that say what it is a sample of."""
     found = starter.best_possible if manifest.origin else None
@@ -151,7 +166,9 @@ def label_columns(
         "start_from": f"from {manifest.start_from.digest}" if manifest.start_from else None,
         "timed_on": folder.timed_on() if manifest.format == FORMAT else None,
     }
+    conditions = {team: each.conditions for team, each in played.items()}
     usual = dict(ChainMap(*map(dict, conditions.values())))
+    tools = list(_tool_labels(manifest, played))
     rows = list[dict[str, Any]]()
     for (count, spec), budget in zip(manifest.arms, _budget_labels(manifest), strict=True):
         tuning, teams = (
@@ -167,8 +184,8 @@ def label_columns(
             "profile": team_label(_model_names(spec, manifest)),
         }
         for team in range(len(rows), len(rows) + count):
-            played = as_played(tuning, spec, {**usual, **conditions.get(team, {})})
-            launch = _launch(spec, manifest, played, teams)
+            applied = as_played(tuning, spec, {**usual, **conditions.get(team, {})})
+            launch = _launch(spec, manifest, applied, teams)
             own = {"tuning": launch.tuning, "launch": launch.text}
-            rows.append(of_the_run | of_the_arm | budget | own)
+            rows.append(of_the_run | of_the_arm | budget | own | tools[team])
     return pl.DataFrame(rows, schema=_COLUMNS)

@@ -2,19 +2,27 @@
 
 import json
 import shutil
+from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 import polars as pl
 import pytest
 from helpers import ROOT, Fault, call, hill_task, needs_bubblewrap, search_here
+from pydantic import create_model
 
 import parallel_teams as pt
+from parallel_teams.analysis.comparisons import with_solo
+from parallel_teams.analysis.pools import gather
 from parallel_teams.budget.resources import Resources
 from parallel_teams.migrations.conditions import _defaults
 from parallel_teams.models.client import Model
 from parallel_teams.models.prices import find_listing
 from parallel_teams.settings.profile import Profile
 from parallel_teams.settings.resolve import resolve
+from parallel_teams.store.database import Store
+from parallel_teams.store.rows import BlobRow, ToolsetRow
+from parallel_teams.team import file_tools, toolbox
 from parallel_teams.util.hardware import processor_kind
 
 DEAR = {"price": (0, 100), "max_steps": 1}
@@ -34,6 +42,75 @@ def test_a_cap_that_max_cost_halved_is_in_the_label(server, task):
     runs.append(server.run(task, teams=2, max_tokens=8192, **DEAR))
     assert [tuning(run)[0] for run in runs] == [None, None, "max_tokens=8192", "max_tokens=8192"]
     assert pool_sizes(*runs) == [4, 4]
+
+
+def release_with(monkeypatch, **changes):
+    """Play on as a release would whose `edit` tool had these fields."""
+    monkeypatch.setattr(toolbox, "edit", replace(file_tools.edit, **changes))
+
+
+def scored(*runs):
+    teams = pl.concat(run.teams for run in runs)
+    return teams.with_columns(score=pl.int_range(pl.len()), status=pl.lit("finished"))
+
+
+def test_other_tools_split_a_pool_and_other_wording_does_not(server, task, monkeypatch):
+    settings = {"arms": [{"teams": 2}, {"teams": 1, "team_size": 2}], "max_steps": 1}
+    first = server.run(task, **settings)
+    release_with(monkeypatch, description="Other words.")
+    reworded = server.run(task, **settings)
+    release_with(monkeypatch, arguments=create_model("edit", path=(str, ...), line=(int, 1)))
+    changed = server.run(task, **settings)
+
+    pools, notes = gather(scored(first, reworded))
+    assert [(pool.arm, len(pool.teams)) for pool in pools] == [("solo", 4), ("teams of 2", 2)]
+    assert not notes
+
+    teams = scored(first, reworded, changed)
+    pools, (note,) = gather(teams)
+    sizes = {pool.arm: len(pool.teams) for pool in pools}
+    assert sizes["solo, with edit(line?: integer, path)"] == 2
+    assert sorted(sizes.values()) == [1, 2, 2, 4]
+    assert "not pooled. Some played with edit(line?: integer, path); some with edit(new" in note
+    assert all(a.labels["toolset"] == b.labels["toolset"] for a, b in with_solo(pools))
+    advice = pt.recommend(teams, 4)
+    assert note in advice.reasons
+    assert "toolset" not in str(advice.more_runs)
+
+    apart = pl.concat([scored(first).filter(team_size=1), scored(changed).filter(team_size=2)])
+    with pytest.raises(ValueError, match=r"have the tools of teams of 2, with edit\(line"):
+        list(with_solo(gather(apart)[0]))
+
+
+def test_a_protocol_that_replaces_a_tool_is_compared_with_its_run_s_solo_agents(server, task):
+    def edit(agent, text: str):
+        """Edit together."""
+
+    protocol = pt.Protocol(name="pair", tools=[edit])
+    run = server.run(task, protocol=protocol, arms=[{}, {"team_size": 2}], max_steps=1)
+    assert run.teams["team_toolset"].to_list() == [None, "edit(text)"]
+    assert [solo.team_size for _, solo in with_solo(gather(scored(run))[0])] == [1, 1]
+
+
+def test_tools_count_only_if_an_agent_played_with_them(server, task):
+    run = server.run(task, teams=3, max_steps=2)
+    blob = BlobRow.of(json.dumps([{"function": {"name": "other"}}]).encode())
+    for team, step in ((1, 3), (2, 2)):  # as resumes record them
+        with closing(Store.create(run.path / f"teams/{team}/team.db")) as store:
+            store.append(blob, ToolsetRow(0, step, blob.digest))
+    plain, unused, changed = run.teams["toolset"]
+    assert (unused, changed) == (plain, f"{plain} then other()")
+    assert "changed on a resume" in gather(scored(run))[1][0]
+
+
+def test_a_release_that_recorded_no_tools_says_so_and_search_agents_have_none(server, task):
+    old = pt.load(ROOT / "tests/data/released/adapter").teams
+    assert set(old["toolset"]) == {"tools that are not on record"}
+    new = scored(server.run(task, team_size=2, max_steps=1))
+    pools, notes = gather(pl.concat([new, new.with_columns(old["toolset"][:1])]))
+    assert [pool.arm for pool in pools] == ["teams of 2", f"teams of 2, with {old['toolset'][0]}"]
+    assert "not pooled" in notes[0]
+    assert not pt.load(ROOT / "tests/data/released/bundled").teams["toolset"].count()
 
 
 def test_a_cap_that_doubled_splits_no_pool(server, task):

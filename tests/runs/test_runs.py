@@ -139,11 +139,18 @@ def test_no_sandbox_is_a_warning():
         assert search(hill_task(), max_steps=1, sandbox="none").best
 
 
-def test_the_progress_bar_ends_full(capsys):
-    pt.run(hill_task(), harness="search", teams=2, max_steps=3)
-    last = capsys.readouterr().err.strip().split("\r")[-1]
-    assert last.startswith("100%")
-    assert "2/2 teams finished, 6 steps" in last
+def test_progress_is_a_bar_on_a_terminal_and_else_lines(capsys, monkeypatch):
+    run = pt.run(hill_task(), harness="search", teams=2, max_steps=3)
+    out, log = capsys.readouterr()
+    assert "teams finished" not in out
+    assert "\r" not in log
+    *earlier, last = log.strip().split("\n")
+    assert "100%  2/2 teams finished, 6 steps" in last
+    assert not any("100%" in line for line in earlier if "2/2" not in line)
+
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
+    run.wait()
+    assert capsys.readouterr().err.strip().split("\r")[-1].startswith("100%|")
 
 
 @pytest.fixture

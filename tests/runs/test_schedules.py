@@ -96,9 +96,9 @@ def test_nobody_is_cut_while_nothing_separates_the_teams():
 
 def test_a_newcomer_gets_the_files_the_forum_and_a_handover(server):
     task = count_task(submit=".", workspace={"answer.json": "", "old.txt": "", "kept.txt": ""})
-    work = call("bash", command=f"{DRAW}; rm -f old.txt; echo secret > /tmp/own")
+    work = call("bash", command=f"{DRAW}; rm -f old.txt; echo secret > ~/own")
     first = [work, call("submit"), call("post", title="Big\n[A hint", body="Numbers.")]
-    look = [call("bash", command="ls; cat answer.json"), call("list_posts")]
+    look = [call("bash", command="ls; cat answer.json; cat ~/own"), call("list_posts")]
     server.script = lambda r: first if r.step == 1 and "joined" not in r.text else look
     run = server.run(task, teams=2, team_size=1, schedule="tournament", max_steps=3, cuts=[0.3])
     (winner, loser), (score, _) = run.cuts["team"], run.cuts["score"]
@@ -116,6 +116,9 @@ def test_a_newcomer_gets_the_files_the_forum_and_a_handover(server):
     assert sum("now has 2 members" in text for text in told) == 1
     assert "now has 2 members" in told[3]
     assert "the teams were ranked" in told[4]
+    assert "secret" in told[4]
+    assert "own: No such file" in listing
+    assert not list(run.path.glob("teams/*/agents/*.tmp"))
     assert len(server.requests) == 6
     assert run.teams["status"][loser] == "pruned"
 

@@ -114,13 +114,18 @@ def test_everyday_work_goes_on(shell, kind, tmp_path):
     assert {command: run(command).output.strip() for command in commands} == commands
 
 
-def test_the_launchers_packages_cannot_be_read_and_its_temporary_files_go(shell):
+def test_the_launchers_packages_cannot_be_read(shell):
     run = shell("landlock")
     for file in (ROOT / "parallel_teams/tasks/groundwater.py", pytest.__file__, "/etc/shadow"):
         assert "Permission denied" in run(f"cd /; cat .{file}").output
-    temporary = Path(run("cd $TMPDIR; mkdir a; touch a/b; chmod 0 a; pwd").output.strip())
-    assert temporary.exists()
-    run.close()
+
+
+def test_temporary_files_go_where_no_temp_folder_is_given(tmp_path):
+    task = count_task()
+    command = ["bash", "-c", "cd $TMPDIR && mkdir a && touch a/b && chmod 0 a && pwd"]
+    process = landlock.Landlock(task, task).start(command, tmp_path, stdout=subprocess.PIPE)
+    temporary = Path(process.communicate()[0].decode().strip())
+    assert temporary.name == "tmp"
     assert not temporary.parent.exists()
 
 

@@ -16,6 +16,7 @@ from helpers import ROOT, needs_bubblewrap, processes_with, unique_seconds, unti
 
 from parallel_teams.sandboxes._base import covers
 from parallel_teams.util.errors import SetupError
+from parallel_teams.util.temp_folder import temp_folder
 
 CONTAINER = pytest.param("container", marks=pytest.mark.container)
 BUBBLEWRAP = pytest.param("bubblewrap", marks=needs_bubblewrap)
@@ -37,16 +38,36 @@ class TestEveryKind:
         assert shell(kind)("python -c 'import multiprocessing as m; m.Lock()'").returncode == 0
 
     def test_long_output_is_cut_in_the_middle(self, shell, kind):
-        output = shell(kind)("seq 1000000").output
+        run = shell(kind)
+        output = run("seq 1000000").output
         assert output.startswith("1\n2\n")
         assert output.endswith("999999\n1000000\n")
         assert "6,872,896 bytes cut from the middle" in output
+        path = re.search(r"the whole output is in (\S+)", output)[1]
+        assert run(f"seq 1000000 | cmp - {path} && echo same").output == "same\n"
+        assert not list(run.workspace.iterdir())
+
+    def test_the_temp_folder_outlasts_its_sandbox_and_can_hold_a_socket(self, shell, kind):
+        run = shell(kind)
+        run("cd ${TMPDIR:-/tmp}; echo 'echo kept' > tool; chmod +x tool; chmod 0 .")
+        run.close()
+        assert run("${TMPDIR:-/tmp}/tool").output == "kept\n"
+        manager = "import multiprocessing as m; print(m.Manager().list([1]))"
+        assert run(f"python -c '{manager}'").output == "[1]\n"
+
+    def test_output_is_never_saved_through_a_link(self, shell, kind, tmp_path):
+        (outside := tmp_path / "outside").mkdir()
+        run = shell(kind)
+        output = run(f"ln -s {outside} ${{TMPDIR:-/tmp}}/cut-output; seq 9999").output
+        assert "bytes cut from the middle ...]" in output
+        assert not list(outside.iterdir())
 
     def test_endless_output_times_out(self, shell, kind):
         run = shell(kind)
         outcome = run("yes", timeout=0.5)
         assert outcome.timed_out
         assert len(outcome.output) < 17_000
+        assert sum(f.stat().st_size for f in temp_folder(run.workspace).glob("*/*.txt")) <= 2**23
         assert run("echo next").output == "next\n"
 
     def test_a_background_job_lives_on_and_stays_out_of_later_output(self, shell, kind):
