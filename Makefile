@@ -73,18 +73,19 @@ drift: .venv/installed
 
 # The tutorial writes into its project folder, so test-docs runs a copy of it.
 # Drift goes first, since it copies nbs/ and must not meet the files of a running notebook.
+NOTEBOOK_WORKERS := 2
 notebooks: setup drift
-	$(BIN)/nbdev-test --n-workers 2 --skip-file-glob tutorial.ipynb
+	$(BIN)/nbdev-test --n-workers $(NOTEBOOK_WORKERS) --skip-file-glob tutorial.ipynb
 
 # Under PYTHONDONTWRITEBYTECODE, each process that a test starts would compile the package again.
 bytecode: .venv/installed
 	@$(BIN)/python -m compileall -q -x /bundled/ parallel_teams
 
 # The tests' arrays are small, so more threads only spin. Many tests wait, so there is a spare worker.
-# mypy runs beside them, in the time that they leave.
+# The notebooks run beside them, in one process that pays for the imports once, and mypy in the time that is left.
 test test-slow: export OPENBLAS_NUM_THREADS := 1
-test: setup lint bytecode notebooks
-	@$(MAKE) --no-print-directory --jobs=2 types pytest
+test: setup lint bytecode
+	@$(MAKE) --no-print-directory --jobs=3 NOTEBOOK_WORKERS=1 pytest notebooks types
 
 pytest: setup
 	$(BIN)/pytest --quiet -n 3 --dist worksteal

@@ -43,7 +43,7 @@ def run_step(
     exports = "".join(f"export {name}={shlex.quote(value)}\n" for name, value in variables.items())
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     shell = ["bash", "--norc", "-o", "pipefail", "-c", 'eval "$(cat)"']
-    process = sandbox.start(shell, folder, None, **pipes, encoding="utf-8", errors="replace")
+    process = sandbox.start(shell, folder, None, None, **pipes, encoding="utf-8", errors="replace")
     assert process.stdin
     assert process.stdout
     lines = deque[str](maxlen=2000)

@@ -283,7 +283,7 @@ class Container(_RunOptions):
             probe = MountProbe(Path(folder), self._read_only(), self.hidden)
             pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
             command = ["bash", "-c", f"{probe.script}; echo; {script}"]
-            trial = self._run(command, list(self._mounts(Path(folder))), **pipes)
+            trial = self._run(command, list(self._mounts(Path(folder))), None, **pipes)
             said, complaint = trial.communicate()
             if trial.returncode:
                 raise SetupError(

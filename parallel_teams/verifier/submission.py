@@ -43,7 +43,7 @@ class RunningProgram:
         command = [*announce, *command] if sandbox.remote else command
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
         text = {"encoding": "utf-8", "errors": "replace", "bufsize": 1}
-        self._process = process = sandbox.start(command, folder, None, **pipes, **text)
+        self._process = process = sandbox.start(command, folder, None, None, **pipes, **text)
         streams = cast(list[TextIO], [process.stdin, process.stdout, process.stderr])
         self.stdin, self.stdout, self.stderr = streams
         if sandbox.remote:

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import nbformat
 import pytest
 from helpers import ROOT
 
@@ -27,6 +28,19 @@ def test_each_list_and_dictionary_is_read_as_json(notebook):
     lines = [line for line in parameters["source"] if "[" in line or "{" in line]
     names = [line.partition(" = ")[0] for line in lines]
     assert [name for name in names if f'{name} = from_json("{name}", {name},' not in code] == []
+
+
+@pytest.mark.docs
+def test_an_unattended_notebook_shows_progress_as_lines():
+    code = 'import parallel_teams as pt\nrun = pt.run("groundwater", harness="search", max_steps=2)'
+    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(code)])
+    nbformat.write(notebook, "in.ipynb")
+    command = [sys.executable, "-m", "papermill", "in.ipynb", "out.ipynb", "-k", "python3"]
+    done = subprocess.run([*command, "-l", "python", "--stdout-file", "log"], capture_output=True)
+    assert done.returncode == 0, done.stderr
+    assert b"s] 100%  " in Path("log").read_bytes()
+    outputs = nbformat.read("out.ipynb", 4).cells[0].outputs
+    assert all(each.output_type == "stream" and "\r" not in each.text for each in outputs)
 
 
 @pytest.mark.docs

@@ -167,6 +167,20 @@ def test_a_tournament_with_a_hint_keeps_each_seats_harness(server, task):
     assert len(server.requests) == 16
 
 
+@pytest.mark.parametrize("sandbox", ["auto", "landlock"])
+def test_temporary_files_outlast_a_cut_and_the_programs_home_does_not(server, task, sandbox):
+    harness = TESTED[0]
+    first = shell(harness, "echo kept-$((6 * 7)) > $TMPDIR/mine; touch ~/old")
+    server.play([first, call("submit", answer="1")], shell(harness, "cat $TMPDIR/mine ~/old"))
+    shape = {"teams": 2, "schedule": "halving", "cuts": [0.5], "max_steps": 2}
+    run = server.run(task, harness=harness, sandbox=sandbox, **shape)
+
+    told = results(run, run.teams.filter(status="finished")["team"][0])[-1]
+    assert "kept-42" in told
+    assert "old: No such file" in told
+    assert not list(run.path.glob("teams/*/agents/*.tmp"))
+
+
 def test_calls_with_the_token_are_metered_and_few_and_get_no_tools(server, task):
     own_calls = """import json, os, urllib.request as web
 def post(path, **body):

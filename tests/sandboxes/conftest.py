@@ -12,12 +12,12 @@ def shell(tmp_path, monkeypatch):
     """Makes a shell for a task, as a blocking function. "landlock 4" has that ABI."""
     shells = []
 
-    def make(kind="auto", hidden=(), **settings):
+    def make(kind="auto", hidden=(), showing=(), **settings):
         kind, _, abi = kind.partition(" ")
         if abi:
             monkeypatch.setenv("PARALLEL_TEAMS_LANDLOCK_ABI", abi)
         task = count_task(**settings)
-        sandbox = make_sandbox(kind, task, task, hidden)
+        sandbox = make_sandbox(kind, task, task, hidden).showing(showing)
         sandbox.prepare()
         sandbox.init_workspace(workspace := tmp_path / f"workspace{len(shells)}")
         shells.append(live := open_shell(sandbox, workspace))

@@ -16,7 +16,7 @@ from helpers import ROOT, needs_bubblewrap, processes_with, unique_seconds, unti
 
 from parallel_teams.sandboxes._base import covers
 from parallel_teams.util.errors import SetupError
-from parallel_teams.util.temp_folder import temp_folder
+from parallel_teams.util.temp_folder import make_temp_folder, temp_folder
 
 CONTAINER = pytest.param("container", marks=pytest.mark.container)
 BUBBLEWRAP = pytest.param("bubblewrap", marks=needs_bubblewrap)
@@ -54,6 +54,16 @@ class TestEveryKind:
         assert run("${TMPDIR:-/tmp}/tool").output == "kept\n"
         manager = "import multiprocessing as m; print(m.Manager().list([1]))"
         assert run(f"python -c '{manager}'").output == "[1]\n"
+
+    def test_a_link_left_in_the_temp_folder_does_not_mislead_a_mount(self, shell, kind, tmp_path):
+        (outside := tmp_path / "outside").mkdir()
+        with tempfile.TemporaryDirectory(dir="/tmp") as parent:
+            (shown := Path(parent, "shown")).mkdir()
+            (shown / "file").write_text("seen")
+            run = shell(kind, showing=[shown])
+            make_temp_folder(run.workspace).joinpath(Path(parent).name).symlink_to(outside)
+            assert run(f"cat {shown}/file").output == "seen"
+        assert not list(outside.iterdir())
 
     def test_output_is_never_saved_through_a_link(self, shell, kind, tmp_path):
         (outside := tmp_path / "outside").mkdir()
