@@ -14,8 +14,7 @@ from typing import Any
 
 import polars as pl
 
-from ..runs.conditions import BETWEEN_TOOLS, NO_RECORD, THEN
-from ..runs.team_labels import launches_in
+from ..runs.team_labels import NO_RECORD, launches_in, tools_in
 from ..status import Status
 from ..util.errors import SetupError
 
@@ -117,11 +116,6 @@ def with_solos_merged(teams: pl.DataFrame, tunings: SoloTunings) -> pl.DataFrame
 Labels = Mapping[str, Any]
 
 
-def _tools(label: object) -> set[str]:
-    changed = {"tools that changed on a resume"} if THEN in str(label) else set()
-    return {*re.split(f"{BETWEEN_TOOLS}|{THEN}| / ", str(label)), *changed} if label else set()
-
-
 def _on_record(labels: Labels) -> bool:
     return labels.get("toolset") not in (None, NO_RECORD)
 
@@ -143,11 +137,11 @@ def own_tools(labels: Labels, kinds: Iterable[Labels]) -> str:
         return f"with {NO_RECORD}" if has_peers else ""
     extra, lacking = set[str](), set[str]()
     for name in TOOLS:
-        own, players = _tools(labels.get(name)), _players(labels, name)
+        own, players = tools_in(labels.get(name)), _players(labels, name)
         for kind in known:
             if players and _players(kind, name) == players:
-                extra |= own - _tools(kind.get(name))
-                lacking |= _tools(kind.get(name)) - own
+                extra |= own - tools_in(kind.get(name))
+                lacking |= tools_in(kind.get(name)) - own
     names = {tool.partition("(")[0] for tool in extra}
     lacking = {tool for tool in lacking if "(" in tool and tool.partition("(")[0] not in names}
     parts = {"with": sorted(extra), "without": sorted(lacking)}

@@ -6,7 +6,8 @@
 __all__ = ['MAX_TMPDIR', 'SAVED', 'MAX_SAVED_FILES', 'temp_folder', 'make_temp_folder', 'remove_entry', 'remove_temp_folders',
            'clear_mount_points', 'short_path', 'SavedOutputs']
 
-# %% ../../nbs/01_util/15_temp_folder.ipynb #b0ca2bfc
+# %% ../../nbs/01_util/15_temp_folder.ipynb #0b3e20ad
+import atexit
 import os
 import re
 import stat
@@ -75,18 +76,19 @@ MAX_TMPDIR = 64
 
 
 @cache
-def _links() -> tuple[Path, Watchdog]:
+def _links() -> Path:
     folder = tempfile.mkdtemp(prefix="pt-")
-    return Path(folder), Watchdog('rm -rf -- "$1"', folder)
+    atexit.register(Watchdog('rm -rf -- "$1"', folder).close)
+    return Path(folder)
 
 
 def short_path(temp: Path) -> str:
     temp = temp.resolve()
     if len(os.fsencode(temp)) <= MAX_TMPDIR:
         return str(temp)
-    if not _links()[0].exists():  # some systems clear out old temporary files
+    if not _links().exists():  # some systems clear out old temporary files
         _links.cache_clear()
-    link = _links()[0] / digest_of(str(temp))
+    link = _links() / digest_of(str(temp))
     with suppress(FileExistsError):
         link.symlink_to(temp)
     return str(link)
