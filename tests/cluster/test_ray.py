@@ -84,6 +84,15 @@ def test_a_tournament_has_the_bracket_that_it_has_locally(cluster):
     assert len(list(run.path.glob(f"teams/{run.best.team}/agents/*/answer.json"))) == 8
 
 
+def test_a_temp_folder_outlasts_a_cut_on_the_nodes(cluster, server, task):
+    first = call("bash", command="echo kept > ${TMPDIR:-/tmp}/mine"), call("submit", answer="1")
+    server.play(list(first), call("bash", command="cat ${TMPDIR:-/tmp}/mine"))
+    shape = {"teams": 2, "schedule": "halving", "cuts": [0.5], "max_steps": 2}
+    run = pt.run(task, ray_address=ADDRESS, progress=False, **server.settings | shape)
+    assert results(run, run.teams.filter(status="finished")["team"][0])[-1].startswith("kept\n")
+    assert not list(run.path.glob("teams/*/agents/*.tmp"))
+
+
 def test_models_caps_hints_and_a_warm_start_reach_the_nodes(cluster, server, task):
     def script(request):
         if request.step == 1 and request.body["model"] == "cheap":

@@ -41,6 +41,14 @@ def test_a_task_folder_with_a_dockerfile(server, task_folder):
         server.run(task_folder, sandbox="bubblewrap")
 
 
+def test_an_image_keeps_its_own_tmp_and_the_temp_folder_is_beside_it(shell):
+    run = shell("container", image=IMAGE)
+    run("echo kept > $TMPDIR/mine; touch /tmp/gone")
+    assert "is in /agent-tmp/cut-output/1.txt" in run("seq 9999").output
+    run.close()
+    assert run("cat $TMPDIR/mine; ls -A /tmp; tail -1 $TMPDIR/*/1.txt").output == "kept\n9999\n"
+
+
 def test_the_kernel_holds_a_container_to_its_limits(server):
     commands = [
         "cat /sys/fs/cgroup/cpu.max /sys/fs/cgroup/cpu/cpu.cfs_quota_us",

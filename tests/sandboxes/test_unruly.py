@@ -14,10 +14,14 @@ from parallel_teams.sandboxes._quotas import Quota, QuotaMonitor
 
 SMALL = {"processes": 30, "memory_mb": 100, "disk_mb": 20}
 HOG = 'import time; x = b"x" * 60_000_000; time.sleep(60)'
+SHARE = (
+    "import _posixshmem, os, sys; "
+    "os.write(_posixshmem.shm_open(sys.argv[1], os.O_CREAT | os.O_RDWR), bytes(15 * 2**20))"
+)
 FLOODS = {
     "for n in $(seq 80); do setsid sleep NAP & done; wait": "more than 30 processes",
     f"for n in 1 2 3; do python -c '{HOG}' & done; wait": "more than 100 MB of memory",
-    "for n in $(seq 8); do head -c 15M /dev/zero > /dev/shm/$n; done; sleep NAP": "MB of memory",
+    f"for n in $(seq 8); do python -c '{SHARE}' /s$n; done; sleep NAP": "100 MB of memory",
     "for n in $(seq 8); do head -c 15M /dev/zero > ~/$n; done; sleep NAP": "passed 20 MB",
     "for n in $(seq 8); do head -c 15M /dev/zero > big$n; done; sleep NAP": "passed 20 MB",
 }
