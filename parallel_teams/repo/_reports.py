@@ -49,6 +49,7 @@ class Report:
     root: str = "/workspace"
     outcomes: dict[str, Outcome] = field(default_factory=dict)
     errors: dict[str, str] = field(default_factory=dict)
+    causes: dict[str, str] = field(default_factory=dict)
     complete: bool = True
     planted_in: set[str] = field(default_factory=set)
     swallowed: set[str] = field(default_factory=set)
@@ -57,6 +58,8 @@ class Report:
         name = self._relative(name)
         if _WEIGHT[outcome] >= _WEIGHT[self.outcomes.get(name, "skipped")]:
             self.outcomes[name] = outcome
+        if outcome == "failed" and message.strip():
+            self.causes.setdefault(name, cause(self._relative(message)))
         if outcome == "failed" and (setup or _MISSING.match(_lines(message)[0])):
             self.errors.setdefault(name, cause(self._relative(message)))
 

@@ -57,6 +57,9 @@ print(json.dumps([site.getsitepackages(), sysconfig.get_path("scripts")]))"""
 
 
 def borrow(packages: Path, python: str) -> None:
+    # An image's Python is given by name, and ours has just become the first of that name.
+    others = [folder for folder in os.get_exec_path() if Path(folder) != Path(sys.prefix, "bin")]
+    python = shutil.which(python, path=os.pathsep.join(others)) or python
     folders, scripts = json.loads(subprocess.check_output([python, "-c", _WHERE]))
     lines = (f"import site; site.addsitedir({folder!r})\n" for folder in folders)
     (packages / "zz_borrowed.pth").write_text("".join(lines), encoding="utf-8")

@@ -126,8 +126,9 @@ def _rows(stacks: Counter[Stack], sources: Sources) -> list[Row]:
             row.libraries[call] += count
     return list(rows.values())
 
-# %% ../../nbs/12_repo/41_profile.ipynb #1e0333af
-ROWS, CALLERS, WORTH_A_NOTE = 13, 4, 0.03
+# %% ../../nbs/12_repo/41_profile.ipynb #e9e502ad
+ROWS, CALLERS = 13, 4
+WORTH_A_NOTE = 0.03  # of the samples
 
 
 def _plain(text: str, width: int) -> str:
@@ -168,12 +169,13 @@ def describe(found: Samples, sources: Sources) -> str:
     samples = sum(row.own for row in rows)
     if not samples:
         return ""
-    part = f"The first {found.cut_at} s of the" if found.cut_at else "The whole"
-    lines = [
-        f"{part} command, timed or not: {samples} samples. Own time includes library calls.",
-        " own total  function  file:hottest line",
-        *(_line(row, samples, sources) for row in _chosen(rows, samples)),
-    ]
+    part = f"first {found.cut_at} s of the" if found.cut_at else "whole"
+    chosen = _chosen(rows, samples)
+    about = f"{samples} samples from the {part} command. Own time includes calls to libraries."
+    if any(row.file.endswith(_NATIVE) for row in chosen):  # a sample has the return address
+        about += " In compiled code, the slow call may be just above the line."
+    lines = [about, " own total  function  file:hottest line"]
+    lines += [_line(row, samples, sources) for row in chosen]
     outside = 1 - samples / found.stacks.total()
     if outside >= 0.1:
         lines.append(f"Not counted: {outside:.0%} of all samples, under no code of the project.")

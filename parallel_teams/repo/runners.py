@@ -12,7 +12,7 @@ import time
 import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..grading.shared_grader import run_shell
@@ -34,6 +34,7 @@ class SuiteRun:
 
     `planted_in` names the runners that tried the planted tests, and `swallowed` those of the tests
     that passed. `unsure` has the ids from TAP or from XML that no known runner was asked for.
+    `causes` has a line for each failure of any kind, if its runner gave a message.
     """
 
     outcomes: Mapping[str, Outcome]
@@ -44,6 +45,7 @@ class SuiteRun:
     planted_in: frozenset[str] = frozenset()
     swallowed: frozenset[str] = frozenset()
     unsure: frozenset[str] = frozenset()
+    causes: Mapping[str, str] = field(default_factory=dict)
 
 # %% ../../nbs/12_repo/06_runners.ipynb #3a0d4e71
 _NO_REPORTS = {".git", "node_modules", ".venv", "site-packages", "__pycache__", "CMakeFiles"}
@@ -117,6 +119,7 @@ def run_tests(submission: Submission, command: str) -> SuiteRun:
         planted_in=frozenset(report.planted_in),
         swallowed=frozenset(report.swallowed),
         unsure=unsure,
+        causes=report.causes,
     )
 
 

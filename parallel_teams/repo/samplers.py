@@ -129,7 +129,7 @@ process.on("exit", () => session.post("Profiler.stop", (error, { profile }) => {
 """
 
 # %% ../../nbs/12_repo/40_samplers.ipynb #16df1cb2
-ENOUGH_SECONDS, MOST_SECONDS = 2, 60
+ENOUGH_SECONDS, MOST_SECONDS = 1, 60
 _REPEAT = f"""\
 export NODE_OPTIONS="--require \\"$PWD/{_FOLDER}/sampler.cjs\\" $NODE_OPTIONS" HOLDOUT=0
 once() {{ bash -o pipefail -c "$(< {_FOLDER}/command)" < /dev/null &> /dev/null; }}
@@ -154,7 +154,7 @@ class Samples:
 
 def sample(submission: Submission, command: str, seconds: float) -> Samples:
     """`seconds` is about how long `command` takes."""
-    rate = round(min(250, max(20, 1500 / max(seconds, 1))))
+    rate = round(max(20, 500 / max(seconds / 2, 1)))
     limit = round(min(MOST_SECONDS, 20 + 4 * seconds))
     files = {"command": command, "repeat": _REPEAT, "sampler.cjs": _NODE, "out/exit": ""}
     submission.place({f"{_FOLDER}/{name}": text for name, text in files.items()})
@@ -180,4 +180,6 @@ def sample(submission: Submission, command: str, seconds: float) -> Samples:
     stacks = read_stacks(text, out.get("root", "").strip())
     if not stacks and (error := re.search(r"(?m)^(Error|Permission|bash): .*", result.stderr)):
         raise NoProfile(f"py-spy cannot sample it here ({error[0]:.200})")
+    if not (stacks or code):
+        raise NoProfile(f"it gave no samples in {limit} s")
     return Samples(stacks, 0 if code else limit)

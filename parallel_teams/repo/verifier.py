@@ -8,7 +8,7 @@ __all__ = ['FEWEST_SAMPLES', 'RepoVerifier', 'find_baseline']
 # %% ../../nbs/12_repo/42_verifier.ipynb #78af88a1
 import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -23,7 +23,7 @@ from .metric import NoScore
 from .profile import Sources, describe
 from .replay import Replay
 from .runners import SuiteRun
-from .samplers import NoProfile, sample
+from .samplers import NoProfile, Samples, sample
 from .shelf import Shelf
 from parallel_teams.repo.verification import (
     TAIL,
@@ -91,7 +91,7 @@ def _test(job: Verification, baseline: Baseline, counting: bool) -> Verdict:
     if not counting or (job.submission.at_launch and not job.submission.again):
         job.repeat_tests(baseline)
     expected = baseline.deciding
-    return counted(expected.first, expected.flaky, baseline.visible.first.output)
+    return counted(expected.first, expected.flaky, baseline.visible.first)
 
 # %% ../../nbs/12_repo/42_verifier.ipynb #4e118ada
 _VERSIONS = {
@@ -122,11 +122,22 @@ def _survey(job: Verification) -> dict[str, Any]:
     }
     return {"opened": opened, "about": _about(job, job.watched)}
 
-# %% ../../nbs/12_repo/42_verifier.ipynb #c41aa520
+# %% ../../nbs/12_repo/42_verifier.ipynb #430fbe55
 FEWEST_SAMPLES = 5
+_SAMPLED = ".py", ".pyx", ".js", ".mjs", ".cjs"
 
 
-def _profile(job: Verification, command: str, committed: Iterable[str]) -> str:
+def _in_editable_code(found: Samples, sources: Sources, editable: set[str]) -> int:
+    """The number of such samples. An extension is built from editable code, as far as we know."""
+    samples = 0
+    for stack, count in found.stacks.items():
+        files = {frame.file for frame in map(sources.in_project, stack) if frame}
+        if files & editable or any(file.endswith(".so") for file in files):
+            samples += count
+    return samples
+
+
+def _profile(job: Verification, command: str, committed: Collection[str]) -> str:
     def read(path: str) -> str:
         try:
             return submission.take(path).decode(errors="replace")
@@ -134,18 +145,15 @@ def _profile(job: Verification, command: str, committed: Iterable[str]) -> str:
             return ""
 
     submission = job.submission
+    if not any(path.endswith(_SAMPLED) for path in committed):
+        raise NoProfile("only Python, with its extensions, and JavaScript can be profiled")
     seconds = submission.starter.observed.get("seconds", 0) if submission.starter else 0
     found = sample(submission, command, seconds)
     sources = Sources({*committed, *job.change.files}, read)
     if submission.at_launch:
         editable = set(submission.task.base() or ())
-        useful = 0
-        for stack, count in found.stacks.items():
-            files = {frame.file for frame in map(sources.in_project, stack) if frame}
-            if files & editable or any(file.endswith(".so") for file in files):
-                useful += count
-        if useful < FEWEST_SAMPLES:
-            raise NoProfile("it spends no time in editable Python or JavaScript")
+        if _in_editable_code(found, sources, editable) < FEWEST_SAMPLES:
+            raise NoProfile("it spends almost no time in editable Python or JavaScript")
     return describe(found, sources)
 
 # %% ../../nbs/12_repo/42_verifier.ipynb #cf617300

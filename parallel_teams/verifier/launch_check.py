@@ -60,10 +60,10 @@ async def _with_profile(verifier: VerifierPool, files: Files, first: Verdict) ->
     if not verifier.profiles_aside:
         starter = await _with_repeats(verifier, files, first)  # which may find that it is timed
         return replace(starter, profile=await verifier.profile(files, at_launch=True))
-    repeats = asyncio.create_task(_with_repeats(verifier, files, first))
     profile = asyncio.create_task(verifier.profile(files, at_launch=True))
     try:
-        return replace(await repeats, profile=await profile)
+        starter = await _with_repeats(verifier, files, first)
+        return replace(starter, profile=await profile)
     finally:
         profile.cancel()
         await asyncio.gather(profile, return_exceptions=True)

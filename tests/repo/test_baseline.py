@@ -20,7 +20,9 @@ def test_a_test_that_fails_at_the_starter_is_named_and_the_others_are_required(c
     async def script(actor):
         assert (await after(actor, "echo 'N = 5' > app.py"))["status"] == "valid"
         broken = await after(actor, "echo 'N = 0' > app.py")
-        assert "did not pass: test_a.T.test_1." in broken["feedback"]
+        why, error, *_ = broken["feedback"].splitlines()
+        assert why.endswith("did not pass: test_a.T.test_1.")
+        assert error.startswith("test_a.T.test_1: AssertionError")
         skipped = await after(actor, "echo 'import unittest; raise unittest.SkipTest' > app.py")
         assert skipped["status"] == "invalid"
 
