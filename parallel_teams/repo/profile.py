@@ -96,38 +96,46 @@ def _is_import(frame: Frame) -> bool:
     return "importlib._bootstrap" in frame.file or "node:internal/modules" in frame.file
 
 
+def _short_name(file: str) -> str:
+    if file.endswith((".py", ".js")):
+        return _INSTALLED.sub("", file)
+    return re.sub(r"\.(cpython|abi3|so)\b.*", "", PurePosixPath(file).name)
+
+
 def _library_call(below: Stack) -> str:
-    if any(map(_is_import, below)):
-        return "imports"
     named = [frame for frame in below if not frame.function.startswith("0x")]
     if not named:
-        return PurePosixPath(below[0].file).name if below else ""
+        return _short_name(below[0].file) if below else ""
     function, file, _ = named[0]
-    place = _INSTALLED.sub("", file) if file.endswith((".py", ".js")) else PurePosixPath(file).name
-    return f"{function} ({place})" if place else function
+    return f"{function} ({_short_name(file)})" if file else function
 
 
-def _rows(stacks: Counter[Stack], sources: Sources) -> list[Row]:
+def _add_up(stacks: Counter[Stack], sources: Sources) -> tuple[list[Row], Counter[Frame]]:
+    """The rows, and the samples in imports."""
     rows: dict[tuple[str, str], Row] = {}
+    imports = Counter[Frame]()
     for stack, count in stacks.items():
         found = enumerate(map(sources.in_project, stack))
         ours = [(depth, frame) for depth, frame in found if frame]
         if not ours:
+            continue
+        depth, last = ours[-1]
+        if any(map(_is_import, stack[depth + 1 :])):
+            imports[last] += count
             continue
         lines = {(frame.function, frame.file): frame.line for _, frame in ours}
         for key, line in lines.items():
             row = rows.setdefault(key, Row(*key))
             row.total += count
             row.call_lines[line] += count
-        depth, last = ours[-1]
         row = rows[last.function, last.file]
         row.lines[last.line] += count
         if call := _library_call(stack[depth + 1 :]):
             row.libraries[call] += count
-    return list(rows.values())
+    return list(rows.values()), imports
 
-# %% ../../nbs/12_repo/41_profile.ipynb #e9e502ad
-ROWS, CALLERS = 13, 4
+# %% ../../nbs/12_repo/41_profile.ipynb #c30572b4
+ROWS, CALLERS = 12, 3
 WORTH_A_NOTE = 0.03  # of the samples
 
 
@@ -163,19 +171,29 @@ def _line(row: Row, samples: int, sources: Sources) -> str:
     return text
 
 
+def _imports_line(imports: Counter[Frame], samples: int, sources: Sources) -> str:
+    ((frame, count),) = imports.most_common(1)
+    place = f"{_plain(frame.file, 100)}:{frame.line}"
+    code = _plain(sources.code(frame.file, frame.line), 70)
+    share = imports.total() / samples
+    return f"{share:4.0%} {share:5.0%}  all imports  {place} ({count / samples:.0%}) `{code}`"
+
+# %% ../../nbs/12_repo/41_profile.ipynb #0c337a77
 def describe(found: Samples, sources: Sources) -> str:
     """Nothing if no sample is in the project's code."""
-    rows = _rows(found.stacks, sources)
-    samples = sum(row.own for row in rows)
+    rows, imports = _add_up(found.stacks, sources)
+    samples = sum(row.own for row in rows) + imports.total()
     if not samples:
         return ""
     part = f"first {found.cut_at} s of the" if found.cut_at else "whole"
     chosen = _chosen(rows, samples)
-    about = f"{samples} samples from the {part} command. Own time includes calls to libraries."
+    about = f"{samples} samples from the {part} command. Own time includes library calls."
     if any(row.file.endswith(_NATIVE) for row in chosen):  # a sample has the return address
         about += " In compiled code, the slow call may be just above the line."
     lines = [about, " own total  function  file:hottest line"]
     lines += [_line(row, samples, sources) for row in chosen]
+    if imports.total() >= WORTH_A_NOTE * samples:
+        lines.append(_imports_line(imports, samples, sources))
     outside = 1 - samples / found.stacks.total()
     if outside >= 0.1:
         lines.append(f"Not counted: {outside:.0%} of all samples, under no code of the project.")

@@ -129,7 +129,7 @@ process.on("exit", () => session.post("Profiler.stop", (error, { profile }) => {
 """
 
 # %% ../../nbs/12_repo/40_samplers.ipynb #16df1cb2
-ENOUGH_SECONDS, MOST_SECONDS = 1, 60
+ENOUGH_SECONDS, MOST_SECONDS = 2, 60
 _REPEAT = f"""\
 export NODE_OPTIONS="--require \\"$PWD/{_FOLDER}/sampler.cjs\\" $NODE_OPTIONS" HOLDOUT=0
 once() {{ bash -o pipefail -c "$(< {_FOLDER}/command)" < /dev/null &> /dev/null; }}
@@ -154,14 +154,14 @@ class Samples:
 
 def sample(submission: Submission, command: str, seconds: float) -> Samples:
     """`seconds` is about how long `command` takes."""
-    rate = round(max(20, 500 / max(seconds / 2, 1)))
+    rate = 500
     limit = round(min(MOST_SECONDS, 20 + 4 * seconds))
     files = {"command": command, "repeat": _REPEAT, "sampler.cjs": _NODE, "out/exit": ""}
     submission.place({f"{_FOLDER}/{name}": text for name, text in files.items()})
     script = f"bash {_FOLDER}/repeat"
     sites, program = site_folders(submission), _py_spy()
     if sites and program:
-        script = _PY_SPY
+        script, rate = _PY_SPY, 100 if seconds < 15 else 25
         submission.place({f"{_FOLDER}/py-spy": program})
         for site in sites:
             import_at_start(submission, site, _HOOK, {f"{_HOOK}.py": _AWAIT_SAMPLER})

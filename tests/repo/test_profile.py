@@ -4,12 +4,16 @@ import asyncio
 import os
 import shutil
 from collections import Counter
+from contextlib import closing
+from pathlib import Path
 
 import pytest
 from repos import make_repo
 
 import parallel_teams as pt
 from parallel_teams.budget.resources import Resources
+from parallel_teams.repo import samplers
+from parallel_teams.verifier.submission import Submission
 from parallel_teams.repo.profile import Sources, describe
 from parallel_teams.repo.samplers import Frame, Samples, read_stacks
 from parallel_teams.sandboxes._base import make_sandbox
@@ -40,6 +44,17 @@ def launch(files=PROJECT, later=(), warm=None, sandbox="auto", **settings):
 
     with cores_set_aside(int(task.timed), 1) as cores:
         return asyncio.run(run(cores))
+
+
+@pytest.fixture
+def submission():
+    task = pt.Task(instruction="Be quick.", verify=len, submit=".")
+    sandbox = make_sandbox("auto", task, task.verifier)
+    sandbox.prepare()
+    (folder := Path("files").absolute()).mkdir()
+    with closing(Submission(folder, False, lambda: sandbox)) as empty:
+        empty.run("python -m venv --without-pip .venv")
+        yield empty
 
 
 def test_the_starters_profile_names_the_hot_line_and_the_native_call_under_it():
@@ -100,6 +115,23 @@ def test_a_score_that_is_no_time_is_not_profiled(capfd):
     assert "no profile" not in capfd.readouterr().err
 
 
+@pytest.mark.slow
+def test_a_command_that_does_not_end_is_cut_off_and_still_profiled(submission, monkeypatch):
+    monkeypatch.setattr(samplers, "MOST_SECONDS", 2)
+    submission.place({"a.py": "while True:\n    pass\n"})
+    found = samplers.sample(submission, ".venv/bin/python a.py", 1)
+    text = describe(found, Sources(["a.py"], lambda path: ""))
+    assert "from the first 2 s of the command" in text
+    assert "100%  100%  <module>  a.py:" in text
+
+
+def test_a_profiler_that_is_refused_gives_its_reason(submission, monkeypatch):
+    (refused := Path("refused")).write_text("#!/bin/sh\necho Permission Denied >&2; exit 1\n")
+    monkeypatch.setattr(samplers, "_py_spy", lambda: refused)
+    with pytest.raises(samplers.NoProfile, match=r"no samples\. Permission Denied"):
+        samplers.sample(submission, "true", 1)
+
+
 @pytest.mark.repos
 def test_node_is_profiled():
     assert shutil.which("node")
@@ -128,8 +160,19 @@ def test_waiting_for_a_program_counts_only_if_that_program_is_not_sampled():
 def test_names_from_a_submission_are_short_and_on_one_line():
     stacks = Counter({(Frame(f"{n}\r\x1b[2J\u2028" + "x" * 999, "a.js", 1),): 1 for n in range(30)})
     text = describe(Samples(stacks), Sources(["a.js"], lambda path: "\x0c" + "y" * 999))
-    assert len(text.splitlines()) == 15
+    assert len(text.splitlines()) == 14
     assert all(line.isprintable() and len(line) < 200 for line in text.split("\n"))
+
+
+def test_imports_are_one_row_and_work_at_import_time_has_its_own():
+    loading = Frame("_find_and_load", "<frozen importlib._bootstrap>", 1)
+    outer = Frame("<module>", "b.py", 1), loading
+    inner = *outer, Frame("<module>", "a.py", 1), loading
+    stacks = Counter({outer: 10, inner: 30, (*outer, Frame("<module>", "a.py", 2)): 60})
+    code = {"a.py": "import numpy\nTABLE = [0] * 10**8", "b.py": "import a"}
+    lines = describe(Samples(stacks), Sources(code, code.get)).splitlines()
+    assert lines[2] == " 60%   60%  <module>  a.py:2 (60%) `TABLE = [0] * 10**8`"
+    assert lines[-1] == " 40%   40%  all imports  a.py:1 (30%) `import numpy`"
 
 
 def test_a_native_source_is_found_by_the_end_of_its_path_and_a_library_is_not():
