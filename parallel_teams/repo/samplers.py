@@ -154,14 +154,14 @@ class Samples:
 
 def sample(submission: Submission, command: str, seconds: float) -> Samples:
     """`seconds` is about how long `command` takes."""
-    rate = round(min(250, max(20, 1500 / max(seconds, 1))))
+    rate = 500
     limit = round(min(MOST_SECONDS, 20 + 4 * seconds))
     files = {"command": command, "repeat": _REPEAT, "sampler.cjs": _NODE, "out/exit": ""}
     submission.place({f"{_FOLDER}/{name}": text for name, text in files.items()})
     script = f"bash {_FOLDER}/repeat"
     sites, program = site_folders(submission), _py_spy()
     if sites and program:
-        script = _PY_SPY
+        script, rate = _PY_SPY, 100 if seconds < 15 else 25
         submission.place({f"{_FOLDER}/py-spy": program})
         for site in sites:
             import_at_start(submission, site, _HOOK, {f"{_HOOK}.py": _AWAIT_SAMPLER})
@@ -180,4 +180,6 @@ def sample(submission: Submission, command: str, seconds: float) -> Samples:
     stacks = read_stacks(text, out.get("root", "").strip())
     if not stacks and (error := re.search(r"(?m)^(Error|Permission|bash): .*", result.stderr)):
         raise NoProfile(f"py-spy cannot sample it here ({error[0]:.200})")
+    if not (stacks or code):
+        raise NoProfile(f"it gave no samples in {limit} s")
     return Samples(stacks, 0 if code else limit)
