@@ -76,8 +76,13 @@ def _launched_together(solo: Pool, pool: Pool) -> bool:
 
 def with_solo(pools: list[Pool]) -> Iterator[tuple[Pool, Pool]]:
     """Each pool, with the solo pool to compare it with."""
-    solos = [pool for pool in pools if pool.team_size == 1 and not pool.labels.get("hinted")]
+    every = [pool for pool in pools if pool.team_size == 1 and not pool.labels.get("hinted")]
     for pool in pools:
+        # Teams in rounds are compared with solo agents in such rounds, or else with plain ones.
+        kinds_of_rounds = dict.fromkeys([pool.labels.get("round_settings"), None])
+        solos = [
+            s for kind in kinds_of_rounds for s in every if s.labels.get("round_settings") == kind
+        ]
         alike = [solo for solo in solos if solo.solo_labels == pool.solo_labels]
         alike = alike or [solo for solo in solos if _launched_together(solo, pool)]
         kinds = [pool.solo_labels, *(solo.solo_labels for solo in solos)]

@@ -20,7 +20,7 @@ from ..util.errors import SetupError
 
 # %% ../../nbs/17_analysis/14_games.ipynb #60d51419
 _ARM = ("game", "fingerprint", "model", "limits", "team_size", "protocol")
-_ALSO = ("harness", "tuning", "start_from", "schedule", "hinted", *TOOLS)
+_ALSO = ("round_settings", "harness", "tuning", "start_from", "schedule", "hinted", *TOOLS)
 
 
 def _teams(run: Run) -> pl.DataFrame:

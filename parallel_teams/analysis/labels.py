@@ -20,7 +20,7 @@ from ..util.errors import SetupError
 
 # %% ../../nbs/17_analysis/04_labels.ipynb #3bc29130
 TASK = ("task", "fingerprint", "timed_on")
-SPECIAL = ("start_from", "hinted", "schedule", "cuts")  # null for a plain team
+SPECIAL = ("start_from", "hinted", "schedule", "cuts", "round_settings")  # null for a plain team
 TOOLS = ("toolset", "team_toolset")  # null for search agents
 LABELS = (*TASK, "harness", "model", "tuning", "limits", *SPECIAL, "protocol", "team_size", *TOOLS)
 UNFINISHED = (Status.STOPPED, Status.RUNNING)
@@ -97,7 +97,9 @@ def solo_tunings(teams: pl.DataFrame) -> SoloTunings:
 def as_solo(labels: dict[str, Any], tunings: SoloTunings) -> dict[str, Any]:
     """The labels that matter to a solo agent."""
     tuning = str(labels["tuning"]) if labels.get("tuning") else None
-    plain = dict.fromkeys(["schedule", "cuts", "hinted", "protocol", "team_toolset"])
+    plain = dict.fromkeys(
+        ["schedule", "cuts", "hinted", "protocol", "team_toolset", "round_settings"]
+    )
     return labels | plain | {"team_size": 1, "tuning": tunings.get(tuning, tuning)}
 
 
@@ -172,6 +174,8 @@ def varying_labels(teams: pl.DataFrame, names: list[str], tunings: SoloTunings) 
 def arm_name(labels: dict[str, Any], varying: list[str], tunings: SoloTunings) -> str:
     if labels["team_size"] == 1:
         labels = labels | {name: as_solo(labels, tunings)[name] for name in ("protocol", "tuning")}
+    if labels.get("round_settings") and "round_settings" in varying:
+        labels = labels | {"protocol": None}  # it would be said twice
     shape = "solo" if labels["team_size"] == 1 else f"teams of {labels['team_size']}"
     shape = f"{labels['schedule']} of {labels['team_size']}" if labels.get("schedule") else shape
     return ", ".join([shape, *(str(labels[name]) for name in varying if labels[name])])

@@ -16,6 +16,7 @@ import polars as pl
 
 from .labels import LABELS, SPECIAL, TOOLS
 from .pools import Pool, Unit, price_of, teams_for
+from ..settings.options import ROUNDS
 from ..settings.resolve import AdvisedArms
 from ..settings.schedule import STARTING_SIZE
 from ..settings.teams import MAX_AGENTS, Limits
@@ -59,6 +60,8 @@ def _players(pool: Pool, pools: list[Pool]) -> dict[str, Any]:
     labels, arm = pool.labels, dict[str, Any]()
     if labels.get("protocol") and pool.team_size > 1:
         arm["protocol"] = labels["protocol"]
+    elif labels.get("round_settings"):
+        arm["protocol"] = ROUNDS
     if model := _model(pool):
         arm["model"] = model
     if labels.get("limits") and len({each.labels["limits"] for each in pools}) > 1:
@@ -81,6 +84,7 @@ def _shaped(pool: Pool, labels: Mapping[str, Any], teams: int, rest: Mapping[str
 def _defaults(pool: Pool) -> dict[str, Any]:
     defaults = dict(_recorded(pool, "sharing", "tuning") or {})
     defaults |= _recorded(pool, "cutting", "cuts") or {}
+    defaults |= _recorded(pool, "rounds", "round_settings") or {}
     if harness := _recorded(pool, "harness", "harness") or pool.labels.get("harness"):
         defaults["harness"] = list(harness) if isinstance(harness, list) else harness
     return defaults | limits_of(pool)
@@ -137,6 +141,7 @@ def as_pilot_arms(runs: list[dict[str, Any]], options: pl.DataFrame, pools: list
         rest = {name: run[name] for name in names if run.get(name) and name != "team_size"}
         pool = by_arm[run["arm"]]
         model = _model(pool)
+        rest |= {"protocol": ROUNDS} if run.get("round_settings") else {}
         seen += _defaults(pool).items()
         if isinstance(model, list):  # a size that was never tried has the lead's model
             rest["model"] = model if len(model) == run["team_size"] else model[0]

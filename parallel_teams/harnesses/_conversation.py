@@ -216,7 +216,7 @@ class Conversation:
         if (
             window := self.agent.window
         ):  # a step's results take about a third of it, at three bytes to a token
-            result = cut_middle(result, max(100, window // self._calls))
+            result = self.agent.shell.cut(result, max(100, window // self._calls))
         if self._results == self._calls:
             result += self._footer()
         _tell(self.agent, self.history, self.tool_format.answer(call, result))

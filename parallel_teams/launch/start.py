@@ -204,6 +204,7 @@ def start(task: TaskLike, **settings: Any) -> Run:
              top_p, reasoning, max_tokens, extra, context, concurrency, timeout, tool_calls,
              stream, images
     Teams:   notices, index_titles, index_from, prompts={name: text}; protocol may be a `Protocol`
+    Rounds:  protocol="rounds", round_steps, advisor (a model)
     Search:  harness="search", seed, copy_probability, groups
     Machine: out, sandbox, max_live_agents, verifiers, remeasure, stop_seconds, settings_ini
     Cluster: ray_address, checkpoint_seconds

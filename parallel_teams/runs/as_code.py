@@ -34,38 +34,43 @@ def _not_default(record: type[Checked], values: Mapping[str, Any]) -> Values:
             given[name] = values[name]
     return given
 
-# %% ../../nbs/16_runs/25_as_code.ipynb #015d27d5
-def _arm(arm: Values, profiles: Mapping[str, Values], own: list[Values]) -> Values:
-    def written(profile: Values) -> Values | str:
-        return profile["model"] if len(profile) == 1 else profile
+# %% ../../nbs/16_runs/25_as_code.ipynb #e4dd8156
+def _written(profile: Values) -> Values | str:
+    return profile["model"] if len(profile) == 1 else profile
 
+
+def _arm(arm: Values, profiles: Mapping[str, Values], own: list[Values]) -> Values:
     arm = dict(arm)
     if "budget" in arm:  # its teams may differ in size
         del arm["team_size"]
     members = [profiles[name] for name in arm.pop("model", ())] or own
     if members:
-        arm["model"] = [*map(written, members)] if len(members) > 1 else written(members[0])
+        arm["model"] = [*map(_written, members)] if len(members) > 1 else _written(members[0])
     return arm
 
 
 def _shape_and_models(settings: Values) -> Values:
+    """And the advisor, if it has a model of its own."""
     profiles = {
         name: _not_default(Profile, each) for name, each in settings.get("profiles", {}).items()
     }
     flat, own = _not_default(Profile, settings["profile"] or {}), []
+    name, advisor = settings.get("advisor"), {}
+    if name is not None:
+        advisor["advisor"] = _written(profiles.get(name, flat))
     if any(each["model"] == flat.get("model") for each in profiles.values()):
         flat, own = {}, [flat]
     arms = [_arm(arm, profiles, own) for arm in settings["arms"]]
     plain = arms[0].keys() <= {"teams", "team_size", "protocol", "budget"}
     if len(arms) == 1 and plain and arms[0].get("budget") in (None, settings.get("budget")):
-        return arms[0] | flat
-    return {"arms": arms} | flat
+        return arms[0] | flat | advisor
+    return {"arms": arms} | flat | advisor
 
 
 def arguments_of(manifest: Manifest) -> Values:
     """The arguments of `pt.run`, but for the task and `out`."""
     settings = manifest.settings
-    options = _not_default(Options, settings)
+    options = _not_default(Options, settings | {"advisor": None})
     if all(spec.bracket is None for _, spec in manifest.arms):
         options.pop("keep", None)
     limits = {name: most for name, most in settings["limits"].items() if most}

@@ -80,7 +80,7 @@ def _as_one(teams: pl.DataFrame) -> dict[str, Any]:
         for name in _SUMS
         if name in teams
     }
-    labels = "model", "protocol", "tuning", "hinted", "toolset", "team_toolset"
+    labels = "model", "protocol", "tuning", "hinted", "toolset", "team_toolset", "round_settings"
     for name in filter(teams.__contains__, labels):
         row[name] = " / ".join(teams[name].drop_nulls().cast(str).unique().sort()) or None
     if "seconds" in teams:

@@ -19,6 +19,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError, field_validator
 from .conditions import NOT_RECORDED, Played, Toolset, Toolsets, as_played
 from .folder import RunFolder
 from .manifest import Manifest
+from ..settings.options import ROUNDS
 from ..settings.profile import RUN_MODEL
 from ..settings.teams import Limits, TeamSpec, team_label
 from ..store.rows import FORMAT
@@ -36,6 +37,7 @@ class Launch(BaseModel):
     """`model` and `harness` are lists for a mixed team.
 
     `teams` is how many began its bracket, and `cutting` has that bracket's `cuts` and `keep`.
+    `rounds` has the settings of that protocol.
     """
 
     model_config = ConfigDict(frozen=True)
@@ -46,6 +48,7 @@ class Launch(BaseModel):
     sharing: dict[str, bool | int | float] = {}
     teams: int | None = None
     cutting: dict[str, float | list[float]] = {}
+    rounds: dict[str, int | str] = {}
     tuning: str | None = None
     solo_tuning: str | None = None
 
@@ -81,12 +84,32 @@ def launches_in(teams: pl.DataFrame) -> dict[str, Launch]:
     found = {text: _read_launch(text) for text in texts}
     return {text: launch for text, launch in found.items() if launch}
 
-# %% ../../nbs/16_runs/07_team_labels.ipynb #7f99e9c0
+# %% ../../nbs/16_runs/07_team_labels.ipynb #dac61315
+def _launch_name(profile: str, model: str, manifest: Manifest) -> str:
+    names = {RUN_MODEL: manifest.profile_name, **manifest.settings.get("renamed", {})}
+    return names.get(profile, profile) or model
+
+
 def _model_names(spec: TeamSpec, manifest: Manifest) -> list[str]:
     """Each member's model, by the name that a launch takes."""
-    names = {RUN_MODEL: manifest.profile_name, **manifest.settings.get("renamed", {})}
-    own = [spec.profile_of(agent) for agent in range(len(spec.models))]
-    return [names.get(name, name) or model for name, model in zip(own, spec.models, strict=True)]
+    return [_launch_name(spec.profile_of(n), each, manifest) for n, each in enumerate(spec.models)]
+
+
+def _rounds(spec: TeamSpec, manifest: Manifest) -> tuple[dict[str, int | str], str | None]:
+    """A team's settings for rounds, and their label. Even a solo agent has them."""
+    if spec.protocol != ROUNDS:
+        return {}, None
+    settings = manifest.settings
+    steps, name = settings["round_steps"], settings["advisor"]
+    if name in (None, spec.profile_of(0)):
+        return {"round_steps": steps}, f"rounds of {steps} steps"
+    profile = settings["profiles"].get(name) or settings["profile"]
+    tuning = {
+        k: profile[k] for k in ("temperature", "top_p", "reasoning") if profile[k] is not None
+    }
+    advisor = f"{profile['model']} ({_label(tuning)})" if tuning else profile["model"]
+    values = {"round_steps": steps, "advisor": _launch_name(name, profile["model"], manifest)}
+    return values, f"rounds of {steps} steps advised by {advisor}"
 
 # %% ../../nbs/16_runs/07_team_labels.ipynb #5a385499
 def _launch(
@@ -103,6 +126,7 @@ def _launch(
         sharing={name: value for name, value in tuning.items() if name in SHARING},
         teams=teams,
         cutting={"cuts": list(spec.cuts), "keep": spec.keep} if spec.cuts and spec.keep else {},
+        rounds=_rounds(spec, manifest)[0],
         tuning=_label(tuning),
         solo_tuning=_label({name: tuning[name] for name in tuning if name not in for_teams}),
     )
@@ -178,7 +202,7 @@ _COLUMNS |= {"model": str, "isolation": str, "folder": str, "limits": str, "tuni
 _COLUMNS |= {"floor": float, "seed": int, "max_cost": float, "best_possible": float}
 _COLUMNS |= {"schedule": str, "bracket": int, "seats": int, "cuts": str, "start_size": int}
 _COLUMNS |= {"start_from": str, "profile": str, "launch": str, "timed_on": str}
-_COLUMNS |= {"toolset": str, "team_toolset": str}
+_COLUMNS |= {"toolset": str, "team_toolset": str, "round_settings": str}
 
 
 def label_columns(
@@ -214,6 +238,7 @@ def label_columns(
             "harness": spec.harness,
             "model": spec.model,
             "start_size": spec.size,
+            "round_settings": _rounds(spec, manifest)[1],
             "profile": team_label(_model_names(spec, manifest)),
         }
         for team in range(len(rows), len(rows) + count):

@@ -178,9 +178,10 @@ class Shell(_BaseShell):
         if process:
             await asyncio.to_thread(self.sandbox.kill if self._busy else self.sandbox.join, process)
 
-# %% ../../nbs/06_sandboxes/03_shell.ipynb #100ee4ba
+# %% ../../nbs/06_sandboxes/03_shell.ipynb #fd248200
 _PIPED_SUPERVISOR = r"""
-end=$1 _scripts=${TMPDIR:-/tmp}/.shell
+export TMPDIR=${TMPDIR:-/tmp}
+end=$1 _scripts=$TMPDIR/.shell
 exec 2>/dev/null
 while read -r verb mark size; do
     if [ "$verb" = run ]; then

@@ -34,7 +34,7 @@ TEXTS = {
     "machine.stock": "You have {memory} MB of memory, and share {cores} processor cores with "
     "other agents.",
     "no_tmp": "/tmp is closed to you. Put temporary files in $TMPDIR.",
-    "restarted": "your tools were restarted: background jobs ended, and /tmp is new",
+    "restarted": "your tools were restarted: background jobs ended",
     "tools_died": "Your tools {cause} during this call, which may have had some effect. Your "
     "workspace is intact.",
     "packages": "Python has {packages}.",

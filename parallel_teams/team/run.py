@@ -71,9 +71,9 @@ class RunContext:
     starting: asyncio.Lock = field(default_factory=asyncio.Lock)
 
 # %% ../../nbs/08_forum/12_team.ipynb #d04c329d
-RESUMED = "the run was resumed: background jobs ended, and /tmp is new"
+RESUMED = "the run was resumed: background jobs ended, and temporary files may be gone"
 ROLLED_BACK = f"{RESUMED}. Your files are from a checkpoint, and may lack your last changes"
-RANKED = "the teams were ranked: background jobs ended, and /tmp is new"
+RANKED = "the teams were ranked: background jobs ended, and your files in $TMPDIR are kept"
 ALL_AT_ONCE_SECONDS = 1
 FILES_KEPT = "the final files are in the run folder"
 FILES_LOST = (

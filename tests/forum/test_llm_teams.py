@@ -42,7 +42,8 @@ def test_a_teammate_uses_a_post_and_another_team_cannot_see_it(server, task):
     title = {"id": 1, "agent": 0, "author_score": 7, "title": "I scored 9000"}
     assert json.loads(before) == title | {"unread": True}
     assert json.loads(after.splitlines()[0]) == title | {"unread": False}
-    assert '"attachments": ["forum/1/kit/go"]}\nRun the kit.\n\n' in post and post.endswith("+7")
+    assert '"attachments": ["forum/1/kit/go"]}\nRun the kit.\n\n' in post
+    assert post.endswith("+7")
     assert run.teams["score"].to_list() == [41, None]
     assert (run.best.team, run.best.agent) == (0, 1)
     assert (run.best.path / "answer.json").read_text() == "41\n"

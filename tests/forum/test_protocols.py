@@ -173,7 +173,9 @@ def test_a_report_has_its_own_experiments_score_and_the_lead_knows_what_is_left(
     reports = [(each["score"], each["author_score"], each["body"]) for each in told[1:6:2]]
     assert reports == [(9, 9, "nine"), (4, 9, "four"), (None, 9, "Nothing is left.")]
     fresh = [request for request in server.requests if request.agent][3]
-    assert fresh.step == 1 and "Nothing is left." in fresh.last and "scores 9" in fresh.last
+    assert fresh.step == 1
+    assert "Nothing is left." in fresh.last
+    assert "scores 9" in fresh.last
 
 
 @pytest.mark.slow
