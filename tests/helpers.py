@@ -81,6 +81,8 @@ class Handler(BaseHTTPRequestHandler):
             )
         if str(request.messages[0]["content"]).startswith("You review a patch"):
             log, script = server.reviews, server.review
+        if str(request.messages[0]["content"]).startswith("You direct the search"):
+            log, script = server.advice, server.advise
         log.append(request)
         reply = script(request)
         if isinstance(reply, Fault) and not reply.status:
@@ -115,6 +117,8 @@ class ScriptedServer(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.requests, self.probes, self.summaries = [], [], []
         self.reviews, self.review = [], lambda request: "I have no opinion."
+        self.advice = []
+        self.advise = lambda request: call("assign", brief=f"Try idea {len(self.advice)}.")
         self.summary = lambda request: "Large numbers do well."
         self.script = lambda request: call("submit", answer="1")
         self.probe = lambda request: call("bash", command="true")

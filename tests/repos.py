@@ -71,4 +71,10 @@ def rehearse(task, script, protocol=None, size=1):
 
 async def after(actor, command):
     await actor("bash", command=command)
-    return json.loads(await actor("submit"))
+    return verdict_in(await actor("submit"))
+
+
+def verdict_in(result):
+    """Feedback of several lines follows the JSON as plain text."""
+    line, _, below = result.partition("\n")
+    return {"feedback": below} | json.loads(line)

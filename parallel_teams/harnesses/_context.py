@@ -180,10 +180,8 @@ async def compact(agent: Agent, model: Model, history: History, window: int) -> 
         keep_from = step
     summary = await _summary(agent, model, history, keep_from, agent.step, window)
 
-    limit, calls = min(window // 4, 12_000), ""
-    if keep_from == agent.step or not summary:  # nothing else shows what it has just done
-        dropped = history.between(0, keep_from - 1)[-20:]
-        calls = agent.team.prompts.say("tried", calls=as_text(dropped, limit))
+    limit, dropped = min(window // 4, 12_000), history.between(0, keep_from - 1)[-20:]
+    calls = agent.team.prompts.say("tried", calls=as_text(dropped, min(limit, 6000)))
     await _put_summary(agent, history, keep_from, summary, limit, calls)
 
 # %% ../../nbs/09_agent_loop/18_context.ipynb #3e00fc6b

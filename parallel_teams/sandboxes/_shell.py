@@ -178,10 +178,9 @@ class Shell(_BaseShell):
         if process:
             await asyncio.to_thread(self.sandbox.kill if self._busy else self.sandbox.join, process)
 
-# %% ../../nbs/06_sandboxes/03_shell.ipynb #fd248200
+# %% ../../nbs/06_sandboxes/03_shell.ipynb #b327cb9e
 _PIPED_SUPERVISOR = r"""
-export TMPDIR=${TMPDIR:-/tmp}
-end=$1 _scripts=$TMPDIR/.shell
+end=$1 _scripts=${TMPDIR:-/tmp}/.shell
 exec 2>/dev/null
 while read -r verb mark size; do
     if [ "$verb" = run ]; then

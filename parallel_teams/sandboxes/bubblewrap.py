@@ -284,7 +284,8 @@ class Bubblewrap(OnThisMachine):
             options += ["--ro-bind", "/sys", "/sys"]
             for device in map(str, Path("/dev").glob("nvidia*")):
                 options += ["--dev-bind", device, device]
-        variables = self.variables(home="/tmp", workspace=str(WORKSPACE))
+        variables = {"TMPDIR": "/tmp"} if temp else {}
+        variables |= self.variables(home="/tmp", workspace=str(WORKSPACE))
         if control:
             options += ["--as-pid-1", "--ro-bind", str(control), "/run/shell"]
             variables["CONTROL"] = "/run/shell"

@@ -220,10 +220,10 @@ class _RunOptions(Sandbox):
             return [] if self._own_image else ["--tmpfs=/tmp:rw,exec,mode=1777"]
         inside = self.temp_inside(temp)
         mount = _mount(temp, inside, "rw")
-        if not self._own_image:
+        if self._own_image:
+            temp.chmod(0o1777)  # apt and the like work as other users
+        else:
             clear_mount_points(temp, [*self.also_shown, *self.writable])
-            return [mount]
-        temp.chmod(0o1777)  # apt and the like work as other users
         is_set = "TMPDIR" in self.task.variables_at("")
         return [mount] if is_set else [mount, f"--env=TMPDIR={inside}"]
 

@@ -107,3 +107,22 @@ def test_claude_gets_cache_markers_and_its_signed_thinking_back(task, server, mo
     assert json.dumps(last).count("cache_control") == 2
     assert last["messages"][-2]["content"][0] == thinking
     assert run.steps.select("input_tokens", "cached_tokens").row(-1) == (910, 900)
+
+
+def test_a_note_is_true_when_it_arrives(server, task):
+    replies = [
+        call("submit", answer="3", note="three"),
+        call("bash", command="echo second"),
+        call("submit", answer="9", note="nine"),
+        call("bash", command="echo 10 > answer.json"),
+        Fault(400, "The prompt is longer than the maximum model length of 4096"),
+        call("submit"),
+    ]
+    server.script = lambda request: replies[len(server.requests) - 1]
+    server.run(task, max_steps=5)
+    assert "echo 10" in server.summaries[0].last.partition("which you will keep")[2]
+    _, opening, *kept = server.requests[-1].messages
+    for part in ("best score is 9", 'gain, 9 (+200%). "nine"', "you have changed answer.json"):
+        assert part in opening["content"]
+    assert "Remaining" not in opening["content"]
+    assert "echo 10" in json.dumps(kept)

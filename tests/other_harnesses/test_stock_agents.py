@@ -542,3 +542,17 @@ def test_a_tournament_hands_over_to_a_member_with_another_model(server, task):
     assert "now has 2 members" in old.last
     assert "which scores 9" in new.text
     assert [request.text.count("Think big.") for request in (old, new)] == [1, 1]
+
+
+def test_each_kind_plays_rounds_from_fresh_contexts_with_its_temp_folder(server, task):
+    def script(request):
+        command = "echo 1 >> $TMPDIR/n; wc -l < $TMPDIR/n > answer.json"
+        return [shell(TESTED[request.agent], command), call("submit"), call("done", notes="More.")]
+
+    server.script = script
+    advisor = server.settings | {"model": "hosted_vllm/wise"}
+    given = {"harness": TESTED, "team_size": 3, "max_steps": 2, "advisor": advisor}
+    run = server.run(task, protocol="rounds", **given)
+    assert run.agents.select("score", "stop_reason").rows() == [(2, "max_steps")] * 3
+    assert [request.step for request in server.requests] == [1] * 6
+    assert [request.body["model"] for request in server.advice] == ["wise"] * 6

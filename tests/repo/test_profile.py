@@ -8,6 +8,7 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
+from helpers import call
 from repos import make_repo
 
 import parallel_teams as pt
@@ -180,3 +181,18 @@ def test_a_native_source_is_found_by_the_end_of_its_path_and_a_library_is_not():
     assert sources.in_project(Frame("f", "/gone/build/src/fast.c", 3)).file == "src/fast.c"
     assert sources.in_project(Frame("f", "/elsewhere/setup.py", 3)) is None
     assert sources.in_project(Frame("f", ".venv/lib/python3.12/site-packages/x/y.so")) is None
+
+
+@pytest.mark.slow
+def test_agents_get_the_profile_at_the_start_with_a_new_best_and_in_a_fresh_context(server):
+    quicker = call("edit", path="src/lib/__init__.py", old="50_000", new="20_000")
+    replies = [[quicker, call("submit")], call("done"), call("done")]
+    server.script = lambda request: replies[len(server.requests) - 1]
+    slow = PROJECT | {"src/lib/__init__.py": LIBRARY.replace("50_000", "50_000 * 4")}
+    given = {"editable": "src", "benchmark": "python bench.py", "skip_checks": "fresh inputs"}
+    server.run(pt.Task.from_repo(make_repo(slow), instruction="Be quick.", **given), max_steps=3)
+    first, verdict, fresh = (request.last for request in server.requests)
+    assert "src/lib/__init__.py:4" in first.partition("in your starting files")[2]
+    profile = verdict.partition("Where its time goes:")[2].partition("\n\n")[0]
+    assert "src/lib/__init__.py:4" in profile
+    assert profile in fresh

@@ -217,9 +217,8 @@ def test_a_fault_that_hits_everyone_never_passes_for_a_finished_run(server, task
 
 
 def test_a_resume_revives_retired_agents_and_mends_their_workspaces(server, task):
-    server.play(
-        call("bash", command="chmod 000 /workspace"), *["Hm."] * 10, call("bash", command="true")
-    )
+    stuck = [call("no_such_tool")] * 10
+    server.play(call("bash", command="chmod 000 /workspace"), *stuck, call("bash", command="true"))
     run = server.run(task, team_size=2, max_steps=12)
     assert run.agents["stop_reason"].to_list() == ["retired"] * 2
     (run.path / "teams/0/agents/0").rmdir()
