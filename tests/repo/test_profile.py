@@ -58,6 +58,7 @@ def submission():
         yield empty
 
 
+@pytest.mark.slow
 def test_the_starters_profile_names_the_hot_line_and_the_native_call_under_it():
     (starter,) = launch(benchmark="sh -c 'true; python bench.py'")
     first = starter.profile.splitlines()[2]
