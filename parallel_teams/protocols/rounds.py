@@ -62,6 +62,8 @@ def _has_given_up(agent: Agent) -> bool:
 def _rounds_on_line(agent: Agent, assignment: AssignmentRow) -> list[AssignmentRow]:
     store, start = agent.team.store, assignment.start
     found = [contexts.last_done_from(store, start)]
+    if merged := store.submission(assignment.merge or 0):
+        found.append(contexts.round_at(store, merged.agent, merged.step))
     for _ in range(2):
         row = store.submission(start or 0)
         made_it = contexts.round_at(store, row.agent, row.step) if row else None
@@ -81,7 +83,7 @@ async def _merged(agent: Agent, assignment: AssignmentRow) -> str:
     if not (row := agent.team.store.submission(id or 0)):
         return ""
     try:
-        outcome = await merge_into(agent, row, [assignment.start])
+        outcome = await merge_into(agent, row, [assignment.start], on_record=True)
     except FileRefused as why:
         return f"Submission {id} could not be merged into your files: {why}"
     agent.record_with_next(agent.took("merge", id))
@@ -100,6 +102,7 @@ async def _begin(agent: Agent, assignment: AssignmentRow) -> Briefing:
 # %% ../../nbs/08_forum/19_rounds.ipynb #6f733ecb
 class Rounds(Protocol):
     plays_alone: ClassVar[bool] = True
+    times_by_parent: ClassVar[bool] = True
 
     def steps_left(self, agent: Agent) -> int | None:
         current, steps = current_round(agent), agent.team.options.round_steps

@@ -157,7 +157,8 @@ async def _score_again(agent: Agent, id: int, evidence: SubmissionRow) -> tuple[
         if entry["post"] == id and entry["score"] is not None:
             return Verdict(entry["score"]), 0.0
     files = StoredFiles(agent.team.store, evidence.files)
-    return await agent.team.scoreboard.score(files, agent.number)
+    board = agent.team.scoreboard
+    return await board.score(files, board.best_as_rival(agent.number))
 
 
 def _better_finding(agent: Agent, than: SubmissionRow) -> dict[str, str]:

@@ -407,7 +407,9 @@ def _briefing(task: RepoTask) -> dict[str, dict[str, str]]:
     build = " && ".join(filter(None, [*built.build, built.rebuild])) if built else ""
     excused = baseline.visible.failing | baseline.visible.flaky if baseline else ()
     texts = {
-        "repo": {"editable": ", ".join(task.editable)},
+        "repo": {
+            "editable": ", ".join("the project" if path == "." else path for path in task.editable)
+        },
         "repo.build": {"build": build},
         "repo.test" if commands.scoring else "repo.count": {"test": commands.test or ""},
         "repo.excused": {"tests": listed(excused) if commands.scoring else ""},

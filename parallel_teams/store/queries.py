@@ -6,9 +6,9 @@
 __all__ = ['TAKEN_BACK', 'as_shown', 'shown_submission', 'last_id', 'posts', 'post_titles', 'posts_seen', 'journal', 'messages',
            'message_count', 'tool_definitions', 'agents_begun', 'conditions', 'tool_format', 'last_compaction',
            'messages_from', 'input_tokens', 'Used', 'used', 'heard', 'best_score_by', 'best_score_since',
-           'ever_stopped', 'profile', 'submissions_by', 'parents', 'lineage', 'ancestors', 'behind_post', 'scored_ids',
-           'ever_remeasured', 'scored_again', 'scores_of_repeats', 'finalists', 'metrics_of_scored', 'checks',
-           'rejections', 'holdout', 'records_of_step']
+           'ever_stopped', 'profile', 'submissions_by', 'parents', 'lineage', 'parent', 'ancestors', 'behind_post',
+           'scored_ids', 'ever_remeasured', 'scored_again', 'scores_of_repeats', 'finalists', 'metrics_of_scored',
+           'checks', 'rejections', 'holdout', 'records_of_step']
 
 # %% ../../nbs/05_store/03_queries.ipynb #b142fb43
 import json
@@ -202,6 +202,11 @@ def lineage(store: Store, submission: int) -> LineageRow | None:
     return next(iter(rows), None)
 
 
+def parent(store: Store, submission: int) -> SubmissionRow | None:
+    origin = lineage(store, submission)
+    return store.submission(json.loads(origin.parents)[0] or 0) if origin else None
+
+
 def ancestors(store: Store, submissions: Iterable[int | None]) -> set[int]:
     """These submissions, and all that they were built on."""
     query = """WITH RECURSIVE line(id) AS (SELECT value FROM json_each(?) UNION
@@ -238,11 +243,17 @@ def scores_of_repeats(store: Store) -> list[tuple[float, float | None]]:
     return store.rows(f"{query} UNION ALL {again}")
 
 
-def finalists(store: Store, direction: Direction, count: int) -> list[SubmissionRow]:
-    """The first submission of each set of files, the best first, with the mean of their scores."""
+def finalists(
+    store: Store, direction: Direction, count: int, clear: bool = False
+) -> list[SubmissionRow]:
+    """The first submission of each set of files, the best first, with the mean of their scores.
+
+    With `clear`, timings that could not be told from their rivals' are left out.
+    """
     order = "DESC" if direction == "max" else "ASC"
+    where = "WHERE json_extract(metrics, '$.in_pairs.timing') IS NOT 'unclear'" if clear else ""
     query = f"""SELECT min(id), CASE min(score) WHEN max(score) THEN score ELSE avg(score) END
-        FROM scored GROUP BY files ORDER BY 2 {order}, 1 LIMIT ?"""
+        FROM scored {where} GROUP BY files ORDER BY 2 {order}, 1 LIMIT ?"""
     rows = ((store.submission(id), score) for id, score in store.rows(query, [count]))
     return [replace(row, score=score) for row, score in rows if row]
 

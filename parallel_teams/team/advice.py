@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['FINISHED', 'WORKING', 'current_round', 'record_round', 'assign', 'request_for', 'next_round']
 
-# %% ../../nbs/08_forum/18_advice.ipynb #1fb9cf20
+# %% ../../nbs/08_forum/18_advice.ipynb #9cd0a193
+import sys
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Annotated
@@ -38,7 +39,7 @@ def record_round(
 
 # %% ../../nbs/08_forum/18_advice.ipynb #c88f5866
 async def _usable(team: Team, id: int) -> int:
-    row = team.store.submission(id)
+    row = team.store.submission(min(id, sys.maxsize))
     if not row or row.files == "{}":
         raise Invalid(f"There is no submission {id} with files.")
     if row.score is not None and not await team.handover.passes(row):
@@ -47,7 +48,7 @@ async def _usable(team: Team, id: int) -> int:
 
 
 _Brief = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=6000)]
-_Id = Annotated[int, Field(ge=0, lt=2**63)] | None
+_Id = Annotated[int, Field(ge=0)] | None
 
 
 @tool

@@ -9,9 +9,11 @@ __all__ = ['MAX_DIFF', 'MAX_COMPARED', 'can_pass_files', 'files_of', 'side_by_si
 # %% ../../nbs/08_forum/10_changes.ipynb #cc38d2f5
 import asyncio
 import difflib
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -55,6 +57,19 @@ def changed_paths(before: Files, after: Files) -> list[str]:
 MAX_DIFF, MAX_COMPARED = 8000, 2**19  # in bytes
 
 
+_DEFINITION = re.compile(r"\s*(pub |export |async )*(def|class|fn|func|function) |[A-Za-z_]")
+
+
+def _located(line: str, before: list[str]) -> str:
+    """A hunk's head, with the definition that it is in."""
+    if not (head := re.match(r"@@ -(\d+)", line)):
+        return line
+    above = (
+        each for each in reversed(before[: max(0, int(head[1]) - 1)]) if _DEFINITION.match(each)
+    )
+    return f"{line} {next(above, '').strip()[:80]}".strip()
+
+
 def _file_diff(path: str, before: File | None, after: File | None) -> str:
     old, new = (each.content if each else b"" for each in (before, after))
     name = printable(path)
@@ -65,7 +80,8 @@ def _file_diff(path: str, before: File | None, after: File | None) -> str:
     if b"\0" in old + new or max(len(old), len(new)) > MAX_COMPARED:
         return f"--- {name} differs, and has {len(new):,} bytes"
     was, now = (each.decode(errors="replace").splitlines() for each in (old, new))
-    hunks = list(difflib.unified_diff(was, now, n=2, lineterm=""))[2:]
+    lines = islice(difflib.unified_diff(was, now, n=2, lineterm=""), 2, None)
+    hunks = [_located(line, was) if n < 500 else line for n, line in enumerate(lines)]
     return "\n".join([f"--- {name}" + ("" if before else " is new"), *hunks])
 
 
@@ -177,15 +193,21 @@ def _outcome(merged: Merged, changed: list[str], copies: str) -> Iterator[str]:
         yield "It has no change that you lack, so your files are as they were."
 
 
-async def merge_into(agent: Agent, row: SubmissionRow, parents: list[int | None]) -> str:
-    """Merge a submission into the agent's files, which are built on `parents`."""
+async def merge_into(
+    agent: Agent, row: SubmissionRow, parents: list[int | None], on_record: bool = False
+) -> str:
+    """Merge a submission into the agent's files, which are built on `parents`.
+
+    No copy is kept of files that are `on_record`.
+    """
     team, store, task = agent.team, agent.team.store, agent.team.task
     line = queries.ancestors(store, parents)
     common = max(line & queries.ancestors(store, [row.id]), default=0)
     start, base, other = (files_of(team, each) for each in (None, store.submission(common), row))
 
+    own = await asyncio.to_thread(task.present, agent.workspace)
+
     def merge() -> tuple[Merged, list[str], Files]:
-        own = task.present(agent.workspace)
         *earlier, ours, theirs = side_by_side(task, start, base, own, other)
         merged = three_way(earlier[0], earlier[1], ours, theirs)
         changed = changed_paths(ours, merged.files)
@@ -196,7 +218,9 @@ async def merge_into(agent: Agent, row: SubmissionRow, parents: list[int | None]
     write_files(agent.workspace, {f"{copies}/{path}": f for path, f in merged.unmerged.items()})
     said = list(_outcome(merged, changed, copies))
     if changed:
-        done = await replace_files(agent, files, f"before-merging-{row.id}")
+        done = await replace_files(
+            agent, files, f"before-merging-{row.id}", stored=own if on_record else None
+        )
         if "your_old_files" in done:
             said.append(f"Your old files are in {done['your_old_files']}.")
     return " ".join(said)

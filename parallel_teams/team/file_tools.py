@@ -70,7 +70,8 @@ async def _read_anywhere(agent: Agent, path: str) -> bytes | str:
         with suppress(FileRefused):
             remove_files(agent.workspace, [_COPY])
 
-# %% ../../nbs/08_forum/09_file_tools.ipynb #232eaf92
+# %% ../../nbs/08_forum/09_file_tools.ipynb #b156e690
+_Line = Annotated[int, Field(ge=1)]
 MAX_IMAGE = 3_500_000
 _IMAGES = {
     "png": rb"\x89PNG",
@@ -115,8 +116,13 @@ def _numbered(text: str, first: int, count: int) -> str:
 
 
 @tool
-async def view(agent: Agent, path: str, start: Annotated[int, Field(ge=1)] = 1) -> str:
-    """Show a text file with line numbers, from line `start`; or an image, or a folder's names."""
+async def view(agent: Agent, path: str, start: _Line = 1, end: _Line | None = None) -> str:
+    """Show a text file with line numbers, from line `start` to `end`; or an image, or a folder's
+    names."""
+    if end and end < start:
+        raise Invalid(
+            "`end` is the number of the last line to show, so it cannot be below `start`."
+        )
     content = await _read_anywhere(agent, path)
     if isinstance(content, str):
         return content
@@ -125,7 +131,8 @@ async def view(agent: Agent, path: str, start: Annotated[int, Field(ge=1)] = 1) 
             return _image(agent, path, kind, content)
     if b"\0" in content[:8000]:
         raise Invalid(f"{path} is not a text file. It has {len(content):,} bytes.")
-    return _numbered(content.decode(errors="replace"), start, 2000) if content else "(empty)"
+    count = min(2000, end + 1 - start) if end else 2000
+    return _numbered(content.decode(errors="replace"), start, count) if content else "(empty)"
 
 # %% ../../nbs/08_forum/09_file_tools.ipynb #76f2bde1
 def syntax_error(path: str, content: bytes) -> str:

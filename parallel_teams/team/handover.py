@@ -38,9 +38,9 @@ class HandOver:
         return self._passed.get(row.id, True) and not failed
 
     async def best(self) -> SubmissionRow | None:
-        """The team's best that passes, or None if none is better than the starting files."""
+        """The team's best that passes, or None if none is clearly better than the starting files."""
         direction = self._standings.direction
-        for row in queries.finalists(self._store, direction, FINALISTS):
+        for row in queries.finalists(self._store, direction, FINALISTS, clear=True):
             if beats(row.score, self._starter.score, direction) and await self.passes(row):
                 return row
         return None

@@ -167,12 +167,13 @@ def _restore(
     pairs = (options.remeasure + 1) // 2
     selection = Selection(store, context.verifier, context.starter, pairs, context.audit)
     goals = Goals(best_possible(task, context.starter), options.target)
-    scoreboard = Scoreboard(selection, clock, goals)
+    protocol = as_played(protocol, spec)
+    scoreboard = Scoreboard(selection, clock, goals, protocol.times_by_parent)
     team = Team(
         number,
         spec,
         task,
-        as_played(protocol, spec),
+        protocol,
         clock,
         store,
         forum,

@@ -22,7 +22,7 @@ from ..store.rows import EventRow, LineageRow, SubmissionRow, pack_files
 from .selection import Selection, check_rows
 from .stopwatch import IN_PAIRS, Stopwatch
 from ..util.files import Files
-from ..verdicts import Direction, Verdict, as_verifier, beats
+from ..verdicts import Direction, Starter, Verdict, as_verifier, beats
 
 # %% ../../nbs/08_forum/04_scoreboard.ipynb #8cd9512d
 class Standings:
@@ -120,9 +120,19 @@ def _owed(store: Store) -> list[tuple[Stamp, str]]:
 
 # %% ../../nbs/08_forum/04_scoreboard.ipynb #14e4fcdf
 class Scoreboard:
-    """`repeated` says whether an agent's latest submission had the same files as its one before."""
+    """`repeated` says whether an agent's latest submission had the same files as its one before.
 
-    def __init__(self, selection: Selection, clock: TeamClock, goals: Goals = NO_GOALS) -> None:
+    With `by_parent`, a submission is timed against what it was built on, and not the team's best.
+    """
+
+    def __init__(
+        self,
+        selection: Selection,
+        clock: TeamClock,
+        goals: Goals = NO_GOALS,
+        by_parent: bool = False,
+    ) -> None:
+        self._by_parent = by_parent
         store, task = selection.store, selection.verifier.task
         self._store, self._clock, self._verifier = store, clock, selection.verifier
         self.selection, self.starter = selection, selection.starter
@@ -168,19 +178,18 @@ class Scoreboard:
         while self._owed:
             self._start(*self._owed.pop(0))
 
-    async def score(self, files: Files, beside: int | None = None) -> tuple[Verdict, float]:
-        """A verdict that is not recorded, and the seconds spent waiting for it.
+    def best_as_rival(self, agent: int) -> Starter | None:
+        own = self._store.best(self.standings.direction, agent)
+        return self.stopwatch.stored(own) if own and self.stopwatch else None
 
-        A timing's rival is the best of the agent `beside`, if that has one.
-        """
+    async def score(self, files: Files, rival: Starter | None = None) -> tuple[Verdict, float]:
+        """A verdict that is not recorded, and the seconds spent waiting for it."""
         verdict, waited = await self._verifier.score(files)
         if IN_PAIRS in verdict.metrics:
             metrics = {name: each for name, each in verdict.metrics.items() if name != IN_PAIRS}
             verdict = replace(verdict, metrics=metrics)
         if not self.stopwatch:
             return verdict, waited
-        own = None if beside is None else self._store.best(self.standings.direction, beside)
-        rival = self.stopwatch.stored(own) if own else None
         verdict, more = await self.stopwatch.time(files, verdict, rival)
         return verdict, waited + more
 
@@ -200,7 +209,9 @@ class Scoreboard:
         if rejection := self.standings.rejection_of(index):
             verdict, waited = rejection, 0.0
         else:
-            verdict, waited = await self.score(StoredFiles(self._store, index))
+            watch = self.stopwatch if self._by_parent else None
+            rival = watch.parent_of(stamp.id, index) if watch else None
+            verdict, waited = await self.score(StoredFiles(self._store, index), rival)
         await self.goals.check(self._record(stamp, index, verdict, waited))
         return self.standings.rejection_of(index) or verdict
 

@@ -208,3 +208,26 @@ def test_a_noisy_warm_start_is_the_result_unless_it_is_clearly_beaten(server, an
     best = server.run(noisy_task(), max_steps=1, start_from="warm").best
     assert (best.team, best.improved) == (team, team == 0)
     assert json.loads((best.path / "answer.json").read_text()) == (answer if team == 0 else [5, 0])
+
+
+def test_a_round_is_timed_against_its_own_start_and_luck_is_not_handed_over(server):
+    def verify(submission):
+        with log.open("a") as file:
+            file.write(".")
+        jitter = 1 + log.stat().st_size * 7 % 5 / 500
+        return json.loads((submission.path / "answer.json").read_text())[0] * jitter
+
+    answers = iter([[5, 0], [9.3, 0], [4.999, 1], [4, 0]])
+    starts = iter([{}, {"start": 0}, {}, {}])
+    server.script = lambda request: [*submit(next(answers)), call("done")]
+    server.advise = lambda request: call("assign", brief="Go.", **next(starts))
+    log = Path("draws").absolute()
+    task = count_task(verify=verify, timed=True, direction="min", floor=99, workspace=START)
+    run = server.run(task, protocol="rounds", max_steps=4)
+    timings = [json.loads(each)["in_pairs"] for each in run.submissions["metrics"]]
+    assert [each["timing"] for each in timings] == ["faster", "faster", "unclear", "faster"]
+    assert [round(each["against"]) for each in timings] == [10, 10, 5, 5]
+    lines = server.advice[3].last.split("\n")
+    assert lines[0].startswith("The best is submission 1,")
+    assert any(line.startswith("2, ") and line.endswith("The best lacks this.") for line in lines)
+    assert any(line.startswith("3, ") and "no better" in line for line in lines)
