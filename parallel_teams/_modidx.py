@@ -5558,6 +5558,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                            'parallel_teams/team/stopwatch.py'),
                                                'parallel_teams.team.stopwatch.is_unclear': ( '08_forum/stopwatch.html#is_unclear',
                                                                                              'parallel_teams/team/stopwatch.py'),
+                                               'parallel_teams.team.stopwatch.start_score': ( '08_forum/stopwatch.html#start_score',
+                                                                                              'parallel_teams/team/stopwatch.py'),
                                                'parallel_teams.team.stopwatch.timing_of': ( '08_forum/stopwatch.html#timing_of',
                                                                                             'parallel_teams/team/stopwatch.py')},
             'parallel_teams.team.toolbox': { 'parallel_teams.team.toolbox._described': ( '08_forum/toolbox.html#_described',

@@ -13,6 +13,7 @@ from ..store.database import StoredFiles
 from ..store.rows import ProfileRow, SubmissionRow
 from .scoreboard import Standings
 from .selection import Selection, was_audited
+from .stopwatch import start_score
 from ..verdicts import Starter, beats
 from ..verifier.remeasure import FINALISTS
 
@@ -20,8 +21,7 @@ from ..verifier.remeasure import FINALISTS
 class HandOver:
     def __init__(self, selection: Selection, standings: Standings) -> None:
         self._selection, self._standings, self._store = selection, standings, selection.store
-        starter = selection.starter
-        self._starter = (starter and starter.warm) or starter or Starter({})
+        self._starter = selection.starter or Starter({})
         self._auditing, self._profiling = asyncio.Lock(), asyncio.Lock()
         self._passed: dict[int, bool] = {}
 
@@ -38,17 +38,19 @@ class HandOver:
         return self._passed.get(row.id, True) and not failed
 
     async def best(self) -> SubmissionRow | None:
-        """The team's best that passes, or None if none is clearly better than the starting files."""
+        """The team's best that passes, or None if none clearly beats the starting files."""
         direction = self._standings.direction
         for row in queries.finalists(self._store, direction, FINALISTS, clear=True):
-            if beats(row.score, self._starter.score, direction) and await self.passes(row):
+            is_gain = beats(row.score, start_score(self._starter, row), direction)
+            if is_gain and await self.passes(row):
                 return row
         return None
 
     async def profile(self, row: SubmissionRow | None) -> str:
         """Where a submission or the starting files spend their time, or "" if that is unknown."""
-        if row is None or not self._starter.profile:
-            return self._starter.profile
+        of_the_start = (self._starter.warm or self._starter).profile
+        if row is None or not of_the_start:
+            return of_the_start
         if row.score is None:
             return ""
         if queries.profile(self._store, row.id) is None:

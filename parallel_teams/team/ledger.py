@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['GAIN', 'NO_BETTER', 'UNCLEAR', 'BROKE', 'LINES', 'GROUPS', 'quoted', 'Attempt', 'Ledger']
 
-# %% ../../nbs/08_forum/05_ledger.ipynb #b16c388e
+# %% ../../nbs/08_forum/05_ledger.ipynb #8970aed7
 import json
+import math
 from collections import Counter, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -14,7 +15,7 @@ from dataclasses import dataclass, field, replace
 from ..store import queries
 from ..store.database import Store
 from ..store.rows import SubmissionRow, pack_files
-from .stopwatch import built_on, is_unclear, timing_of
+from .stopwatch import built_on, is_unclear, start_score, timing_of
 from ..util.errors import listed
 from ..util.files import REMOVED
 from ..verdicts import Direction, Starter, beats
@@ -76,10 +77,11 @@ def _outcome(row: SubmissionRow, before: float | None, direction: Direction) -> 
     if row.score is None:
         return BROKE
     timing = timing_of(row)
-    if timing and timing["against"] == before and is_unclear(row):
-        return NO_BETTER
-    if timing and timing["against"] != before and timing["timing"] != "faster":
-        if before and abs(row.score / before - 1) < 0.1:
+    if timing and before:
+        is_direct = math.isclose(timing["against"], before)
+        if is_direct and is_unclear(row):
+            return NO_BETTER
+        if not is_direct and timing["timing"] != "faster" and abs(row.score / before - 1) < 0.1:
             return UNCLEAR
     return GAIN if beats(row.score, before, direction) else NO_BETTER
 
@@ -87,7 +89,7 @@ def _outcome(row: SubmissionRow, before: float | None, direction: Direction) -> 
 class Ledger:
     def __init__(self, store: Store, direction: Direction, starter: Starter | None) -> None:
         self._store, self._direction = store, direction
-        self._starter = (starter and starter.warm) or starter or Starter({})
+        self._starter = starter or Starter({})
         self._start_index: dict[str, object] | None = None
         self._latest = {is_gain: deque[Attempt]() for is_gain in LINES}
         self._groups: dict[str, _Group] = {}
@@ -98,7 +100,8 @@ class Ledger:
         if row:
             return dict(json.loads(row.files))
         if self._start_index is None:
-            self._start_index = json.loads(pack_files(self._starter.files)[0])
+            files = (self._starter.warm or self._starter).files
+            self._start_index = json.loads(pack_files(files)[0])
         return self._start_index
 
     def attempt(self, row: SubmissionRow) -> Attempt:
@@ -108,7 +111,7 @@ class Ledger:
         paths = [path for path in {*old, *new} if old.get(path) != new.get(path)]
         files = listed(["deletions" if path == REMOVED else path for path in paths])
         base = built_on(store, row.id, row.files)
-        before = base.score if base else self._starter.score
+        before = base.score if base else start_score(self._starter, row)
         outcome = _outcome(row, before, self._direction)
         why = row.feedback.strip().partition("\n")[0] if row.status != "error" else ""
         note = origin.note if origin else ""
