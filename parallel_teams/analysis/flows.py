@@ -19,8 +19,9 @@ import numpy as np
 import polars as pl
 from scipy import stats
 
-from ..store import summaries
+from ..store import queries, summaries
 from ..store.database import Store
+from ..store.rows import AssignmentRow
 from ..verdicts import SIGN, Direction
 
 # %% ../../nbs/17_analysis/22_information_flow.ipynb #b30dc2ca
@@ -41,7 +42,10 @@ class ScoredSubmission:
 
 @dataclass(frozen=True)
 class Flow:
-    """`via` is `read`, `adopt`, `letter`, or `failure` for the reading of a dead end."""
+    """`via` is `read`, `adopt`, `letter`, or `failure` for the reading of a dead end.
+
+    It is `start` or `merge` if a `submission` went into the agent's workspace.
+    """
 
     source: int
     agent: int
@@ -52,6 +56,7 @@ class Flow:
     post: int | None
     body: str
     letter: int | None = None
+    submission: int | None = None
 
 
 BestSoFar = list[tuple[float, Moment]]  # ever higher merits, and when each was reached
@@ -83,7 +88,20 @@ class Trace:
 
     @cached_property
     def flows(self) -> list[Flow]:
-        return sorted([*self._from_posts(), *self._from_letters()], key=lambda flow: flow.received)
+        files = (flow for flow in self.files_taken if flow.source != flow.agent)
+        flows = [*self._from_posts(), *self._from_letters(), *files]
+        return sorted(flows, key=lambda flow: flow.received)
+
+    @cached_property
+    def files_taken(self) -> list[Flow]:
+        """Each start and merge, even of an agent's own submission. Adoptions go by their posts."""
+        taken = []
+        for source, agent, via, *times, score, id in summaries.submissions_taken(self.store):
+            merit = None if score is None else self.sign * score
+            sent = Moment(*times[:2])
+            received = max(sent, Moment(*times[2:]))  # the clock may have stood still
+            taken.append(Flow(source, agent, via, sent, received, merit, None, "", submission=id))
+        return taken
 
     @cached_property
     def best_received(self) -> defaultdict[int, BestSoFar]:
@@ -154,7 +172,7 @@ def records(trace: Trace) -> Iterator[tuple[ScoredSubmission, bool]]:
 # %% ../../nbs/17_analysis/22_information_flow.ipynb #5b3b8162
 RELAY: dict[str, type] = {"submission": int, "agent": int, "step": int, "seconds": float}
 RELAY |= {"score": float, "tied": bool, "handed_on": bool, "join": bool}
-RELAY |= dict.fromkeys(("parents", "read", "adopted", "heard_from"), list[int])
+RELAY |= dict.fromkeys(("parents", "read", "adopted", "taken", "heard_from"), list[int])
 
 
 def _set_bits(bits: int) -> Iterator[int]:
@@ -167,13 +185,19 @@ def _inputs(flows: list[Flow]) -> dict[str, list[int]]:
     def posts(*kinds: str) -> list[int]:
         return sorted({flow.post for flow in flows if flow.post and flow.via in kinds})
 
-    sources = sorted({flow.source for flow in flows})
-    return {"read": posts("read", "failure"), "adopted": posts("adopt"), "heard_from": sources}
+    flows = [flow for flow in flows if flow.source != flow.agent]
+    return {
+        "read": posts("read", "failure"),
+        "adopted": posts("adopt"),
+        "taken": sorted({flow.submission for flow in flows if flow.submission}),
+        "heard_from": sorted({flow.source for flow in flows}),
+    }
 
-
+# %% ../../nbs/17_analysis/22_information_flow.ipynb #f8ecedba
 def relay(trace: Trace) -> Iterator[dict[str, Any]]:
     """A row for each record, with what its author had taken in since its own last one."""
-    found, flows = list(records(trace)), trace.flows
+    found, in_rounds = list(records(trace)), bool(queries.last_id(trace.store, AssignmentRow))
+    flows = trace.files_taken if in_rounds else trace.flows
     events = [(record.when, 0, n) for n, (record, _) in enumerate(found)]
     for n, flow in enumerate(flows):  # at one moment, a record comes first and a receipt last
         events += [(flow.sent, 1, n), (flow.received, 2, n)]
@@ -184,6 +208,8 @@ def relay(trace: Trace) -> Iterator[dict[str, Any]]:
             carried[n] = (0, 0) if flows[n].via == "failure" else knows[flows[n].source]
         elif kind == 2:
             agent = flows[n].agent
+            if in_rounds and flows[n].via == "start":
+                knows[agent], recent[agent] = (0, 0), []
             mine, theirs = knows[agent], carried.pop(n)
             knows[agent] = mine[0] | theirs[0], mine[1] | theirs[1]
             recent[agent].append(flows[n])

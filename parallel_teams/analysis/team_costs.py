@@ -9,7 +9,7 @@ __all__ = ['MAX_TEXT', 'HERDING', 'WINDOWS', 'POINTS', 'fragments', 'herding', '
 import json
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from functools import lru_cache
 from itertools import compress
 from typing import Any
@@ -51,7 +51,7 @@ def _novelties(trace: Trace) -> Iterator[tuple[int, float, bool, float | None, b
 
     def sent(flow: Flow) -> set[int]:
         best = (gain.id for gain in reversed(gains[flow.source]) if gain.when <= flow.sent)
-        indexes = summaries.file_indexes(store, flow.post, next(best, None))
+        indexes = summaries.file_indexes(store, flow.post, flow.submission or next(best, None))
         return set(fragments(flow.body.encode())).union(*map(of_files, indexes))
 
     gains, known = defaultdict[int, list[Any]](list), defaultdict[int, set[int]](set)
@@ -97,9 +97,14 @@ def herding(trace: Trace) -> pl.DataFrame:
     tenths = over((time * WINDOWS / time.max()).ceil(), whole=False)
     return pl.concat([tenths, over(time * 0, whole=True)]).cast(pl.Schema(HERDING))
 
-# %% ../../nbs/17_analysis/23_team_costs.ipynb #d3fc7562
-def _agent_tax(store: Store, agent: int, team_tools: Collection[str]) -> tuple[float, float]:
-    """The steps and the tokens that one agent spent on `team_tools`."""
+# %% ../../nbs/17_analysis/23_team_costs.ipynb #39c939c3
+def _agent_tax(
+    store: Store,
+    agent: int,
+    team_tools: Collection[str],
+    advice: Mapping[tuple[int, int], tuple[int, int]],
+) -> tuple[float, float]:
+    """The steps and the tokens that one agent spent on `team_tools` and on `advice`."""
     sizes, notes = defaultdict[int, list[int]](list), dict[int, tuple[int, int]]()
     for step, size, keep_from in summaries.message_sizes(store, agent):
         if keep_from is None:
@@ -108,17 +113,20 @@ def _agent_tax(store: Store, agent: int, team_tools: Collection[str]) -> tuple[f
             notes[step] = keep_from, size
     held: dict[int, tuple[float, float]] = {}  # by step: its team text, and all of its text
     steps = tokens = ours = 0.0
-    text = opening = float(sum(sizes[0]))
+    text, system = float(sum(sizes[0])), sum(sizes[0][:1])
     for row in summaries.steps(store, agent):
-        step, read, written = row.step, row.input_tokens, row.output_tokens
+        step, read, written = row.step, row.input_tokens or 0, row.output_tokens or 0
+        asked, answered = advice.get((agent, step), (0, 0))
+        asked, answered = min(asked, read), min(answered, written)  # a stop may have come between
+        read, written = read - asked, written - answered
         if step in notes:
             held = {n: parts for n, parts in held.items() if n >= notes[step][0]}
             ours = sum(part for part, _ in held.values())
-            text = opening + notes[step][1] + sum(whole for _, whole in held.values())
+            text = system + notes[step][1] + sum(whole for _, whole in held.values())
         calls = [name in team_tools for name in json.loads(row.tools)]
         share = sum(calls) / max(len(calls), 1)
         steps += share
-        tokens += (written or 0) * share + (read or 0) * ours / max(text, 1)
+        tokens += asked + answered + written * share + read * ours / max(text, 1)
         reply, *results = sizes[step] or [0]
         part = reply * share + sum(compress(results, calls))
         held[step] = part, sum(sizes[step])
@@ -128,8 +136,8 @@ def _agent_tax(store: Store, agent: int, team_tools: Collection[str]) -> tuple[f
 
 def coordination_tax(store: Store, team_tools: Collection[str]) -> dict[str, float | None]:
     """A team's `step_tax` and `token_tax`, as shares. Without tokens the second is None."""
-    used = queries.used(store)
-    taxed = [_agent_tax(store, agent, team_tools) for agent in used]
+    used, advice = queries.used(store), summaries.advisor_usage(store)
+    taxed = [_agent_tax(store, agent, team_tools, advice) for agent in used]
     steps, tokens = sum(u.steps for u in used.values()), sum(u.tokens for u in used.values())
     return {
         "step_tax": sum(each for each, _ in taxed) / steps if steps else None,

@@ -23,7 +23,7 @@ _KINDS = {"new best": "circle", "tie": "square", "join": "diamond", "message": "
 def _time_unit(clock: str, longest: Any) -> tuple[str, float]:
     """The name of the unit to draw in, and its length."""
     if clock == "step":
-        return "rounds", 1
+        return "steps", 1
     return ("minutes", 60) if longest > 300 else ("seconds", 1)
 
 
@@ -33,9 +33,21 @@ def _described(messages: pl.DataFrame) -> pl.DataFrame:
     return with_hover(messages.with_columns(who=readers), text)
 
 
+def _described_flows(flows: pl.DataFrame, messages: pl.DataFrame) -> pl.DataFrame:
+    medium = pl.when(pl.col("letter").is_null()).then(pl.lit("post")).otherwise(pl.lit("letter"))
+    read = flows.with_columns(kind=medium, id=pl.coalesce("letter", "post"))
+    read = read.join(messages.select("kind", "id", "title", own="score"), ["kind", "id"])
+    read = with_hover(read, "{kind} {id}, agent {source} to {agent}, score {own}: {title}")
+    text = "{via}: submission {submission}, agent {source} to {agent}, score {score}"
+    files = with_hover(flows.drop_nulls("submission"), text)
+    return pl.concat([read.select(files.columns), files])
+
+
 def _lanes_key(parts: dict[str, pl.DataFrame]) -> str:
     counts = []
     for name, rows in parts.items():
+        if rows.is_empty():
+            continue
         newest = f"the newest {MAX_MARKS:,} of " if len(rows) > MAX_MARKS else ""
         counts.append(f"{name}: {newest}{len(rows):,}")
     return "; ".join(counts).capitalize() + "."
@@ -53,7 +65,10 @@ def lanes_chart(
     """One team's `relay`, `flows` and `messages`."""
     if relay.is_empty() and messages.is_empty():
         raise SetupError("This team has no valid submission, and has sent no message.")
-    key = _lanes_key({"records": relay, "messages": messages, "readings": flows})
+    of_messages = pl.col("submission").is_null()
+    parts = {"records": relay, "messages": messages, "readings": flows.filter(of_messages)}
+    parts["starts and merges"] = flows.drop_nulls("submission")
+    key = _lanes_key(parts)
     unit, length = _time_unit(clock, pl.concat([relay["seconds"], messages["seconds"]]).max())
     time, start = (pl.col(name) / length for name in (clock, f"sent_{clock}"))
     relay = relay.with_columns(time=time)
@@ -63,11 +78,8 @@ def lanes_chart(
     kind = pl.when("join").then(pl.lit("join")).when("tied").then(pl.lit("tie"))
     dots = relay.tail(MAX_MARKS).with_columns(kind=kind.otherwise(pl.lit("new best")))
     dots = with_hover(dots, "{kind}: {score}, submission {submission} by agent {agent}")
-    taken = flows.sort("seconds").tail(MAX_MARKS).with_columns(start=start, time=time)
-    medium = pl.when(pl.col("letter").is_null()).then(pl.lit("post")).otherwise(pl.lit("letter"))
-    taken = taken.with_columns(kind=medium, id=pl.coalesce("letter", "post"))
-    taken = taken.join(messages.select("kind", "id", "title", own="score"), ["kind", "id"])
-    taken = with_hover(taken, "{kind} {id}, agent {source} to {agent}, score {own}: {title}")
+    taken = pl.concat(parts[name].tail(MAX_MARKS) for name in ("readings", "starts and merges"))
+    taken = _described_flows(taken.with_columns(start=start, time=time), messages)
     sent = _described(messages.tail(MAX_MARKS)).with_columns(time=time, kind=pl.lit("message"))
 
     x = alt.X("time:Q", title=f"Time ({unit})").scale(zero=False, padding=10)
@@ -92,7 +104,9 @@ def lanes_chart(
         marks(sent.filter(pl.col("who") != "nobody"), size=44, yOffset=7, filled=True),
         marks(dots, size=70, filled=True),
     )
-    lines_key = "Bold: from the records that its author knew of. Faint: readings. Hollow: unread."
+    lines_key = "Bold: from the records that its author knew of. Faint: what an agent took in."
+    if len(messages):
+        lines_key += " Hollow: unread."
     height = min(max(32 * size, 120), 440)
     return figure(*layers, title=title, subtitle=[who, key, lines_key], height=height)
 

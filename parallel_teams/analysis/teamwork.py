@@ -34,6 +34,7 @@ from .team_costs import HERDING, coordination_tax, herding
 from ..runs.folder import RunFolder, runs_in
 from ..runs.handle import Run, load
 from ..runs.manifest import Manifest
+from ..settings.options import ROUNDS
 from ..status import Status
 from ..store.database import Store
 from ..util.errors import SetupError, unknown
@@ -52,7 +53,7 @@ MEASURES = {
     "duplicates": "Share of duplicate submissions",
     "g": "Independent members, g",
     "step_tax": "Share of steps on team tools",
-    "token_tax": "Share of tokens on team tools",
+    "token_tax": "Share of tokens on team tools or an advisor",
 }
 TERMS = {
     "New best": "a submission that beats the team's best so far. A tie equals it, without copying.",
@@ -62,20 +63,21 @@ TERMS = {
     "Delay": "the time until a teammate has been sent a score as good as a new best.",
     "Duplicate": "a submission with the same files as a teammate's earlier one.",
     "g": "how many members are trying different things. A member who only copies counts as 0.",
-    "Team tools": "posting, listing and reading, or whatever else the protocol adds.",
+    "Team tools": "posting, listing, reading and merging, or whatever else the protocol adds.",
     "Lead": "one team's mean score, less the best of as many solo agents, at an equal budget.",
     "Budget, density, depth": "what teams need: enough steps or tokens, partial credit from the "
     "verifier, and gains that build on each other.",
 }
 _FLOWS = {"source": int, "agent": int, "via": str, "post": int, "score": float}
-_FLOWS |= {"sent_seconds": float, "sent_step": int, "seconds": float, "step": int, "letter": int}
+_FLOWS |= {"sent_seconds": float, "sent_step": int, "seconds": float, "step": int}
+_FLOWS |= {"letter": int, "submission": int}
 
 
 def _flow_rows(trace: Trace) -> Iterator[dict[str, Any]]:
     for flow in trace.flows:
         score = None if flow.merit is None else trace.sign * flow.merit
         values = flow.source, flow.agent, flow.via, flow.post, score, *flow.sent, *flow.received
-        yield dict(zip(_FLOWS, (*values, flow.letter), strict=True))
+        yield dict(zip(_FLOWS, (*values, flow.letter, flow.submission), strict=True))
 
 
 def _over_teams(values: pl.Series) -> dict[str, Any]:
@@ -137,7 +139,7 @@ def _arm_names(teams: pl.DataFrame) -> pl.Expr:
 
 def _measurable(teams: pl.DataFrame, grown_too: bool) -> pl.DataFrame:
     size = pl.col("team_size")
-    chosen = teams.filter(size > 1, pl.col("steps") > 0)
+    chosen = teams.filter((size > 1) | (pl.col("protocol") == ROUNDS), pl.col("steps") > 0)
     if not grown_too:
         chosen = chosen.filter(size == pl.col("start_size"))
     return chosen.select("team", "team_size", "protocol", "arm")
@@ -187,7 +189,7 @@ class TeamworkFrames:
 
     @cached_property
     def flows(self) -> pl.DataFrame:
-        """Each read, adoption or letter that went from one member to another."""
+        """Each read, adoption, letter, start or merge that went from one member to another."""
         return self._for_each_team(lambda trace, _: _flow_rows(trace), _FLOWS)
 
     @cached_property
@@ -197,7 +199,7 @@ class TeamworkFrames:
 
     @cached_property
     def relay(self) -> pl.DataFrame:
-        """Each new team best, and what its author had read or adopted."""
+        """Each new team best, and what its author had read, adopted or `taken` as files."""
         return self._for_each_team(lambda trace, _: relay(trace), RELAY)
 
     @cached_property
@@ -303,7 +305,7 @@ class Teamwork(TeamworkFrames):
 
     def overview(self) -> pl.DataFrame:
         """`summary` as text, with a column for each arm."""
-        unit = "rounds" if self.clock == "step" else "seconds"
+        unit = "steps" if self.clock == "step" else "seconds"
         labels = MEASURES | {"delay": f"{MEASURES['delay']} ({unit})"}
         columns: dict[str, list[Any]] = {"measure": list(labels.values())}
         for (arm,), rows in self.summary.partition_by("arm", as_dict=True).items():

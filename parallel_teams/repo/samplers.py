@@ -91,9 +91,13 @@ for _ in range(25):
 """
 _PY_SPY = f"""\
 chmod +x {_FOLDER}/py-spy
-{_FOLDER}/py-spy record --subprocesses --native --idle --full-filenames --rate "$RATE" \\
-    --duration "$LIMIT" --format raw --output {_FOLDER}/out/python.stacks -- \\
-    .venv/bin/python -I -S -c 'import os; os.system("bash {_FOLDER}/repeat")'
+record() {{
+    {_FOLDER}/py-spy record "$@" --subprocesses --idle --full-filenames --rate "$RATE" \\
+        --duration "$LIMIT" --format raw --output {_FOLDER}/out/python.stacks -- \\
+        .venv/bin/python -I -S -c 'import os; os.system("bash {_FOLDER}/repeat")'
+}}
+# Not every processor's build can read native frames.
+record --native || [[ -e {_FOLDER}/out/python.stacks ]] || record
 """
 
 
@@ -178,8 +182,9 @@ def sample(submission: Submission, command: str, seconds: float) -> Samples:
         raise NoProfile(f"it exited with {code:.3}")
     text = "\n".join(text for name, text in out.items() if name.endswith(".stacks"))
     stacks = read_stacks(text, out.get("root", "").strip())
-    if not stacks and (error := re.search(r"(?m)^(Error|Permission|bash): .*", result.stderr)):
-        raise NoProfile(f"py-spy cannot sample it here ({error[0]:.200})")
-    if not (stacks or code):
-        raise NoProfile(f"it gave no samples in {limit} s")
-    return Samples(stacks, 0 if code else limit)
+    if stacks or (code and program):
+        return Samples(stacks, 0 if code else limit)
+    if sites and not program:
+        raise NoProfile("py-spy is not installed, or this machine is not Linux")
+    complaint = result.stderr.strip().partition("\n")[0]
+    raise NoProfile(f"the profiler gave no samples. {complaint:.200}".strip())

@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['T', 'CHECK_COLUMNS', 'stores', 'read_teams', 'read_stores', 'submissions', 'audits', 'journal', 'posts', 'transcript',
-           'last_sign', 'run_seconds', 'lost', 'outside_teams', 'spent', 'steps', 'agents', 'stuck_agents',
-           'starter_of', 'measurement_of', 'teams']
+           'advisor_transcript', 'last_sign', 'run_seconds', 'lost', 'outside_teams', 'spent', 'steps', 'agents',
+           'stuck_agents', 'starter_of', 'measurement_of', 'teams', 'rounds_reader', 'rounds']
 
 # %% ../../nbs/16_runs/08_frames.ipynb #ea179462
 import json
@@ -13,8 +13,8 @@ import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, suppress
-from dataclasses import astuple
-from typing import Any, TypeVar
+from dataclasses import astuple, fields
+from typing import Any, TypeVar, get_args
 
 import polars as pl
 from pydantic import TypeAdapter
@@ -81,7 +81,11 @@ def _table(folder: RunFolder, kind: type[Row], *flags: str) -> pl.DataFrame:
 
 
 def submissions(folder: RunFolder) -> pl.DataFrame:
-    return _table(folder, SubmissionRow, "superseded")
+    """`parent` is the submission that it was built on. It is null for the starting files."""
+    frame = _table(folder, SubmissionRow, "superseded")
+    schema = {"team": int, "id": int, "note": str, "parent": int}
+    origins = pl.DataFrame(_rows(folder, summaries.origins), schema=schema, orient="row")
+    return frame.join(origins, ["team", "id"], "left", maintain_order="left")
 
 
 CHECK_COLUMNS = {"check": str, "outcome": str, "detail": str}
@@ -97,7 +101,8 @@ def audits(folder: RunFolder) -> pl.DataFrame:
 
 
 def journal(folder: RunFolder) -> pl.DataFrame:
-    return _table(folder, EntryRow)
+    rows = _rows(folder, lambda store: [tuple(vars(e).values()) for e in summaries.journal(store)])
+    return pl.DataFrame(rows, schema={"team": int, **column_types(EntryRow)}, orient="row")
 
 # %% ../../nbs/16_runs/08_frames.ipynb #20ba92b0
 def posts(folder: RunFolder) -> pl.DataFrame:
@@ -122,6 +127,14 @@ def transcript(folder: RunFolder, team: int, agent: int) -> list[dict[str, Any]]
         return []
     with closing(Store(folder.store(team))) as store:
         return [json.loads(row.message) for row in queries.messages(store, agent)]
+
+
+def advisor_transcript(folder: RunFolder, team: int) -> list[dict[str, Any]]:
+    if not folder.store(team).exists():
+        return []
+    with closing(Store(folder.store(team))) as store:
+        calls = summaries.advisor_calls(store)
+    return [message | {"round": id} for id, messages in calls for message in json.loads(messages)]
 
 # %% ../../nbs/16_runs/08_frames.ipynb #56c1010a
 def last_sign(folder: RunFolder) -> float:
@@ -333,3 +346,48 @@ def teams(folder: RunFolder) -> pl.DataFrame:
     split = pl.when(pl.col("tokens").is_not_null()).then(pl.col("input_tokens", "output_tokens"))
     conditions = {team: played for team, (_, played) in found.items()}
     return frame.with_columns(split).hstack(label_columns(folder, manifest, starter, conditions))
+
+# %% ../../nbs/16_runs/08_frames.ipynb #ea2e4239
+def _price_of_a_token(folder: RunFolder, rate: float) -> float | None:
+    totals = read_stores(folder, summaries.team_totals)[0].values()
+    tokens = sum(each.input_tokens + each.output_tokens for each in totals)
+    return rate * run_seconds(folder) / 3600 / tokens if tokens else None
+
+
+def rounds_reader(folder: RunFolder) -> Callable[..., list[summaries.Round]]:
+    """It takes a team's number and store, and optionally the `after` and `limit` of a page."""
+    manifest, starter, live = folder.manifest(), starter_of(folder), folder.status().live
+    rate, pruned = manifest.price_per_hour, manifest.pruned
+    price = _price_of_a_token(folder, rate) if rate else None
+
+    def priced(tokens: int | None) -> float | None:
+        return None if tokens is None or price is None else tokens * price
+
+    def read(team: int, store: Store, after: int = 0, limit: int = -1) -> list[summaries.Round]:
+        with store.snapshot():
+            found = summaries.rounds(store, manifest.direction, after, limit)
+            reasons, event = summaries.stop_reasons(store), store.last_event()
+        playing = live and team not in pruned and event and Status(event.status).live
+        for each in found:
+            if each.start is None:
+                each.start_score = (starter.warm or starter).score
+            if rate:
+                each.cost, each.advisor_cost = priced(each.tokens), priced(each.advisor_tokens)
+            if each.ending:
+                continue
+            if playing and reasons.get(each.agent) in (None, StopReason.CUT):
+                each.ending = "under way"
+            elif each.steps == manifest.settings.get("round_steps"):
+                each.ending = "ran out"
+            else:
+                each.ending = "cut off"
+        return found
+
+    return read
+
+
+def rounds(folder: RunFolder) -> pl.DataFrame:
+    found = read_teams(folder, rounds_reader(folder))[0]
+    rows = [(team, *vars(each).values()) for team in found for each in found[team]]
+    types = {f.name: (get_args(f.type) or [f.type])[0] for f in fields(summaries.Round)}
+    return pl.DataFrame(rows, schema={"team": int, **types}, orient="row")

@@ -10,7 +10,7 @@ import sys
 import warnings
 from contextlib import closing
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import polars as pl
 
@@ -103,6 +103,14 @@ class Run:
         return frames.submissions(self._folder)
 
     @property
+    def rounds(self) -> pl.DataFrame:
+        """Each assignment under `protocol="rounds"`, and what came of it.
+
+        `tokens` and `cost` include the advisor's part.
+        """
+        return frames.rounds(self._folder)
+
+    @property
     def audits(self) -> pl.DataFrame:
         """Each check of each submission that was examined, with its outcome and detail."""
         return frames.audits(self._folder)
@@ -147,10 +155,15 @@ class Run:
         """Tell one team's agents something at their next step, or with None those of every team."""
         give_hint(self._folder, text, team)
 
-    def transcript(self, team: int, agent: int) -> list[dict[str, Any]]:
-        """One agent's messages, in the chat completions format."""
+    def transcript(self, team: int, agent: int | Literal["advisor"]) -> list[dict[str, Any]]:
+        """One agent's messages, in the chat completions format.
+
+        The "advisor" has a request and a reply for each call, and each message names its `round`.
+        """
         sizes = [spec.size for spec in self._folder.manifest().teams]
-        if not (0 <= team < len(sizes) and 0 <= agent < sizes[team]):
+        if agent == "advisor" and team in range(len(sizes)):
+            return frames.advisor_transcript(self._folder, team)
+        if isinstance(agent, str) or not (0 <= team < len(sizes) and 0 <= agent < sizes[team]):
             raise SetupError(f"This run has no agent {agent} in team {team}. `agents` lists them.")
         return frames.transcript(self._folder, team, agent)
 

@@ -18,6 +18,7 @@ from ..harnesses._stock_programs import STOCK, installed
 from ..runs.as_code import task_word
 from ..runs.manifest import Manifest
 from ..settings.file import RUN_KEYS, read_settings, read_value
+from ..settings.options import ROUNDS, Options
 from ..settings.teams import Limits, team_label
 from ..util import plugins
 from ..util.errors import SetupError
@@ -42,6 +43,10 @@ _MODEL = {
     "api_base": ("Server", "for a server of your own"),
     "api_key_env": ("Key name", "optional: the variable that holds the key"),
     "price": ("Price", "$ per million tokens: input, output"),
+}
+_ROUNDS = {
+    "round_steps": ("Round steps", f"optional: {Options().round_steps} by default"),
+    "advisor": ("Advisor", "optional: another model or profile"),
 }
 
 
@@ -110,7 +115,7 @@ class RepoFields:
 
 # %% ../../nbs/20_interfaces/06_launch_fields.ipynb #1a2357e7
 LABELS = {name: f"{name} in settings.ini" for name in RUN_KEYS}
-LABELS |= LIMITS | {name: label for name, (label, _) in (_MODEL | _REPO).items()}
+LABELS |= LIMITS | {name: label for name, (label, _) in (_MODEL | _ROUNDS | _REPO).items()}
 LABELS |= {"model": "Model", "teams": "Teams", "team_size": "Team size", "budget": "Team size"}
 LABELS |= {"protocol": "Protocol", "schedule": "Schedule", "harness": "Harness"}
 OUR_LOOP = "Built-in agent loop"
@@ -146,6 +151,7 @@ class Fields:
         self.harness = field(w.Dropdown, "Harness", options=[OUR_LOOP])
         self.harnesses: dict[str, Any] = {OUR_LOOP: "llm"}
         self.protocol = field(w.Dropdown, "Protocol", options=plugins.names("protocol"))
+        self.rounds = {k: field(w.Text, a, placeholder=b) for k, (a, b) in _ROUNDS.items()}
         self.schedule = field(w.Dropdown, "Schedule", options=_SCHEDULES)
         self.teams, self.team_size = _count("Teams", 4), _count("Team size", 4)
         self.repeats, self.seed = _count("Repeats", 5), _count("Seed", seed, least=0)
@@ -157,11 +163,19 @@ class Fields:
 
         what = self.task, self.folder, *self.repo.fields
         choices = *what, self.player, *self.model.values(), self.harness
-        choices += self.protocol, self.schedule
+        choices += self.protocol, *self.rounds.values(), self.schedule
         counts = self.teams, self.team_size, self.repeats, self.seed
         self.all = *choices, *counts, *self.limits.values()
         hint = styled("quiet", "Minutes are for each team; steps and tokens for each agent.")
         self.rows = *choices, row(*counts), row(*self.limits.values()), w.HTML(hint)
+
+    def _for_rounds(self) -> dict[str, Any]:
+        """The fields that apply. Search agents have a rule in place of an advisor."""
+        if self.protocol.value != ROUNDS:
+            return {}
+        if self.player.value == SEARCH:
+            return {"round_steps": self.rounds["round_steps"]}
+        return self.rounds
 
     def refresh(self) -> None:
         files = (file for name in ("verify.py", "task.toml") for file in Path().glob(f"*/{name}"))
@@ -174,6 +188,8 @@ class Fields:
         visible(self.seed, self.player.value == SEARCH)
         for each in self.model.values():
             visible(each, self.player.value == OTHER)
+        for name, each in self.rounds.items():
+            visible(each, name in self._for_rounds())
         self.harnesses |= _harnesses()
         set_options(self.harness, list(self.harnesses))
         visible(self.harness, self.player.value != SEARCH and len(self.harnesses) > 1)
@@ -185,7 +201,9 @@ class Fields:
         if not task:
             raise SetupError("Type the path of the task's folder, and press Enter.")
         repo = {"from_repo": self.repo.arguments()} if self.task.value == REPO else {}
-        typed = self.limits | (self.model if self.player.value == OTHER else {})
+        typed = (
+            self.limits | self._for_rounds() | (self.model if self.player.value == OTHER else {})
+        )
         values = _filled_in(typed)
         if self.player.value == OTHER and "model" not in values:
             raise SetupError("Type the model's name.")
@@ -237,6 +255,19 @@ def _fill_model(fields: Fields, model: str | list[str], pilot: Manifest | None) 
     fields.model["price"].value = ", ".join(f"{each:g}" for each in used.get("price") or ())
 
 
+def _advisor_text(name: str, fields: Fields, pilot: Manifest | None) -> str:
+    """A name will do, unless the pilot reached that model in a way that no profile records."""
+    used = pilot.settings.get("profiles", {}).get(name, {}) if pilot else {}
+    given = {key: used[key] for key in _MODEL if used.get(key)}
+    return name if name in fields.player.options or len(given) < 2 else json.dumps(given)
+
+
+def _fill_rounds(fields: Fields, advised: Mapping[str, Any], pilot: Manifest | None) -> None:
+    values = {**(pilot.settings if pilot else {}), **advised}
+    fields.rounds["round_steps"].value = str(values.get("round_steps") or "")
+    fields.rounds["advisor"].value = _advisor_text(values.get("advisor") or "", fields, pilot)
+
+
 def _fill_harness(fields: Fields, harness: str | list[str]) -> None:
     """The pilot's is added to the list if it is missing, since the advice holds for no other."""
     label = harness if isinstance(harness, str) else str(team_label(harness))
@@ -245,7 +276,7 @@ def _fill_harness(fields: Fields, harness: str | list[str]) -> None:
     fields.refresh()
     fields.harness.value = name
 
-
+# %% ../../nbs/20_interfaces/06_launch_fields.ipynb #433f6de7
 def fill(
     fields: Fields, arm: Mapping[str, Any], labels: Mapping[str, Any], pilot: Manifest | None
 ) -> None:
@@ -263,6 +294,9 @@ def fill(
     fields.schedule.value = arm.get("schedule", "fixed")
     if arm.get("protocol") in fields.protocol.options:
         fields.protocol.value = arm["protocol"]
+    elif fields.protocol.value == ROUNDS:  # the advice is for solo agents who have no advisor
+        fields.protocol.value = "forum"
+    _fill_rounds(fields, labels, pilot)
     if labels.get("unit") == "dollars":
         fields.limits["max_cost"].value = f"{labels['budget']:.10g}"
     limits = {name: value for name, value in {**labels, **arm}.items() if name in LIMITS}

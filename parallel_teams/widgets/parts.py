@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['STYLE', 'Fetch', 'Sample', 'Show', 'RECORDED_RUN', 'STUDY_SCORES', 'BASELINE', 'styled', 'note', 'row', 'column',
-           'visible', 'field', 'set_options', 'errors_in', 'Notice', 'RenderThread', 'Feed', 'run_label',
-           'run_selector', 'RunPicker']
+           'visible', 'field', 'set_options', 'errors_in', 'Notice', 'RenderThread', 'Feed', 'ChangingFeed',
+           'run_label', 'run_selector', 'RunPicker']
 
 # %% ../../nbs/20_interfaces/04_parts.ipynb #2ce1e10d
 import logging
@@ -62,6 +62,8 @@ STYLE = """<style>
 .pt-winner { max-height: 520px; overflow: auto }
 .pt-lab .widget-hbox > .widget-html { align-self: center }
 .pt-lab .widget-tab-contents .widget-tab-contents { padding: 8px }
+.pt-break { border-top: 2px solid var(--jp-brand-color1); margin-top: 10px; font-weight: bold }
+.pt-round { border-top: 1px solid var(--jp-border-color2); margin-top: 6px; padding-top: 4px }
 .pt-quiet { color: var(--jp-ui-font-color2) }
 .pt-note, .pt-error { border-left: 4px solid var(--jp-brand-color1); padding: 4px 10px;
     margin: 4px 0; background: var(--jp-layout-color2) }
@@ -220,6 +222,12 @@ class Feed:
         self._shown = 0  # how many of its items
 
     def update(self, subject: object, fetch: Fetch) -> None:
+        self._turn_to(subject)
+        total = self._fill((self._showing - 1) * self.PAGE, fetch)
+        self.page.max = max(1, math.ceil(total / self.PAGE))
+        self.count.value = styled("quiet", f"of {self.page.max}" if total else self._empty)
+
+    def _turn_to(self, subject: object) -> None:
         if subject != self._subject:
             self._subject = subject
             self._showing = 0
@@ -232,12 +240,27 @@ class Feed:
             for child in old:
                 for part in (child.layout, child.style, child):
                     part.close()
-        total, new = fetch((self._showing - 1) * self.PAGE + self._shown, self.PAGE - self._shown)
+
+    def _fill(self, offset: int, fetch: Fetch) -> int:
+        total, new = fetch(offset + self._shown, self.PAGE - self._shown)
         if new:
             self.items.children += (w.HTML(join(new), layout={"margin": "0 2px"}),)
             self._shown += len(new)
-        self.page.max = max(1, math.ceil(total / self.PAGE))
-        self.count.value = styled("quiet", f"of {self.page.max}" if total else self._empty)
+        return total
+
+# %% ../../nbs/20_interfaces/04_parts.ipynb #7acd2165
+class ChangingFeed(Feed):
+    """`fetch` may give several pieces for an item, but always as many."""
+
+    PAGE = 20
+
+    def _fill(self, offset: int, fetch: Fetch) -> int:
+        total, pieces = fetch(offset, self.PAGE)
+        for widget, piece in zip(self.items.children, pieces, strict=False):
+            widget.value = piece
+        if new := pieces[len(self.items.children) :]:
+            self.items.children += tuple(w.HTML(each, layout={"margin": "0 2px"}) for each in new)
+        return total
 
 # %% ../../nbs/20_interfaces/04_parts.ipynb #74a194e0
 Sample = tuple[str, Path]

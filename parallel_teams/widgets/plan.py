@@ -9,7 +9,7 @@ __all__ = ['three_shapes', 'scheduled', 'cost_ceiling']
 import math
 from typing import Any
 
-from ..settings.options import Settings
+from ..settings.options import ROUNDS, Settings
 from ..util.errors import SetupError
 
 # %% ../../nbs/20_interfaces/05_launch_plan.ipynb #df3abd40
@@ -37,6 +37,8 @@ def cost_ceiling(settings: Settings) -> tuple[bool, str]:
         return True, f"Cost ceiling: ${settings.max_cost:,.2f}. The run stops there."
     if not settings.profiles and profile and profile.price and profile.context and limits.max_steps:
         calls = 1 + limits.max_steps * settings.agents
+        if any(arm.protocol == ROUNDS for arm in settings.arms):  # the advisor's
+            calls += math.ceil(limits.max_steps / settings.round_steps) * settings.agents
         output = profile.max_tokens or profile.context // 4
         most = calls * (profile.context * profile.price[0] + output * profile.price[1]) / 1e6
         estimate = f"About ${most:,.2f} if every step fills the window."

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['PER_ARM', 'TRIALS', 'message_page', 'TeamworkView', 'success_chart', 'TheoryView']
 
-# %% ../../nbs/20_interfaces/14_teamwork_and_theory.ipynb #973178fa
+# %% ../../nbs/20_interfaces/14_teamwork_and_theory.ipynb #8fa7bc12
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 
@@ -19,10 +20,13 @@ from ..analysis.teamwork import TERMS, Teamwork, teamwork
 from ..analysis.theory import Stages
 from ..runs.charts import Figure, figure, rule, svg
 from ..runs.folder import RunFolder
+from ..settings.options import ROUNDS
+from ..store.database import Store
 from ..util.errors import SetupError
-from ..util.markup import folded, join, show, table
+from ..util.markup import counted, folded, join, show, table
 from . import parts
-from .parts import column, errors_in, note, row, styled
+from .parts import column, errors_in, note, row, styled, visible
+from .reader import round_page
 
 # %% ../../nbs/20_interfaces/14_teamwork_and_theory.ipynb #3c806d47
 PER_ARM = 10
@@ -43,7 +47,7 @@ def message_page(
     lines = []
     for sent in messages.slice(offset, limit).iter_rows(named=True):
         to = "" if sent["to"] is None else f" to {sent['to']}"
-        when = f"round {sent['step']}" if clock == "step" else f"{sent['seconds']:,.0f} s"
+        when = f"step {sent['step']}" if clock == "step" else f"{sent['seconds']:,.0f} s"
         readers = ", ".join(map(str, sent["readers"])) or "nobody"
         about = join(
             [f"agent {sent['agent']}{to}, {when}, score ", sent["score"], f"; read by {readers}"]
@@ -76,13 +80,15 @@ class TeamworkView:
         self.messages = parts.Feed("This team has sent no message.")
         self.messages.items.layout.height = None
         self.messages.items.layout.max_height = "200px"
+        self.rounds = parts.ChangingFeed("No rounds yet.")
         terms = (Markup("<div><b>{}</b>: {}</div>").format(*term) for term in TERMS.items())
         self.terms = w.HTML(styled("note", folded("What the terms mean", *terms, shown=True)))
-        relay = self.lanes, self.messages.widget
+        relay = self.lanes, self.messages.widget, self.rounds.widget
         self.widget = w.VBox(
             [bar, self.problem, *relay, self.summary, self.terms, curves, self.checklist]
         )
         render.on_change(self.refresh, self.run, self.team, self.messages.page)
+        render.on_change(self._draw_rounds, self.rounds.page)
         self.again.on_click(lambda _: render.submit(self.open))
 
     def choose(self, path: Path) -> None:
@@ -100,9 +106,9 @@ class TeamworkView:
     def _draw_run(self) -> None:
         teams = RunFolder(self.run.value).manifest().teams
         options = tuple(
-            (f"{team}: {spec.size} agents, {spec.protocol}", team)
+            (f"{team}: {counted(spec.size, 'agent')}, {spec.protocol}", team)
             for team, spec in enumerate(teams)
-            if spec.size > 1
+            if spec.size > 1 or spec.protocol == ROUNDS
         )
         if options != tuple(self.team.options):
             self.team.options = options
@@ -117,6 +123,17 @@ class TeamworkView:
         for name, place in self.curves.items():
             place.value = _chart(work, name, 280) if work.arms else ""
 
+    def _draw_rounds(self) -> None:
+        folder, team = RunFolder(self.run.value), self.team.value
+        in_rounds = team is not None and folder.manifest().teams[team].protocol == ROUNDS
+        visible(self.messages.widget, not in_rounds)
+        visible(self.rounds.widget, in_rounds)
+        if in_rounds and folder.store(team).exists():
+            with closing(Store(folder.store(team))) as store:
+                self.rounds.update(store.path, partial(round_page, folder, team, store))
+        else:
+            self.rounds.update(None, lambda *_: (0, []))
+
     def refresh(self) -> None:
         with errors_in(self.problem):
             if self._drawn != self.run.value:
@@ -129,6 +146,7 @@ class TeamworkView:
             self.lanes.value = _chart(work, "relay", 860)
             subject = self.run.value, teams, self._readings
             self.messages.update(subject, partial(message_page, work.messages, work.clock))
+            self._draw_rounds()
 
 # %% ../../nbs/20_interfaces/14_teamwork_and_theory.ipynb #3522186b
 def success_chart(model: Stages) -> Figure:

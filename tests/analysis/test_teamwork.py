@@ -10,13 +10,16 @@ import numpy as np
 import papermill
 import polars as pl
 import pytest
-from helpers import ROOT, call, count_task, hill_task, search, search_here
+from helpers import ROOT, call, count_task, hill_task, search, search_here, until
 
 import parallel_teams as pt
 from parallel_teams.analysis.flows import Trace, reach_curve
 from parallel_teams.analysis.report import write_report
-from parallel_teams.analysis.team_costs import herding
+from parallel_teams.analysis.team_costs import coordination_tax, herding
 from parallel_teams.protocols import verified
+from parallel_teams.store import summaries
+from parallel_teams.store.database import Store
+from parallel_teams.store.rows import MessageRow, StepRow
 from parallel_teams.team.run import rehearse
 from parallel_teams.widgets.form import Form
 from parallel_teams.widgets.parts import RenderThread, RunPicker
@@ -135,6 +138,84 @@ def test_reading_is_taxed_in_every_later_request(server):
     assert work.teams["step_tax"].to_list() == [0.5]
     assert 0.7 < work.teams["token_tax"][0] < 0.75  # nearly all of three requests out of four
     assert work.overtaking.select("unit", "up_to").row(0) == ("tokens", 4000)
+
+
+def play_rounds(server, plan, **settings):
+    """Two workers take turns. Each round of `plan` is the advisor's arguments, and an answer."""
+    probe, given, finished = server.probe, [], []
+
+    def advise(request):
+        if "assign" not in request.tools:
+            return probe(request)
+        until(lambda: len(finished) == len(given))
+        given.append(plan[len(given)])
+        return call("assign", brief=f"Answer {given[-1][1]}.", **given[-1][0])
+
+    def work(request):
+        if request.step == 1:
+            return call("submit", answer=re.search(r"Answer (\d+)", request.text)[1])
+        finished.append(request)
+        return call("done")
+
+    server.probe, server.script = advise, work
+    return server.run(count_task(), protocol="rounds", team_size=2, max_steps=4, **settings)
+
+
+def test_a_worker_in_rounds_knows_only_what_it_was_started_from(server):
+    plan = [({"start": 0}, 10), ({"start": 0}, 20), ({"start": 2}, 30), ({"merge": 1}, 40)]
+    work = pt.teamwork(play_rounds(server, plan))
+    assert work.relay.select("score", "parents", "taken", "join").rows() == [
+        (10, [], [], False),
+        (20, [], [], False),
+        (30, [2], [2], False),  # its author had made the 10, and has forgotten it
+        (40, [1, 3], [1, 3], True),
+    ]
+    taken = [("start", 2, 20), ("start", 3, 30), ("merge", 1, 10)]
+    assert work.flows.select("via", "submission", "score").rows() == taken
+    assert work.diffusion["reached"].to_list() == [False, True, True]
+    assert work.teams.select("step_tax", "token_tax").row(0) == (0, 4 / 12)  # calls, of all calls
+    assert len(work.chart("relay").layer[0].data) == 3
+
+
+def test_search_agents_in_rounds_hand_on_and_each_try_their_own():
+    arms = [{"team_size": 3}, {"team_size": 1}]
+    run = search_here("groundwater", protocol="rounds", round_steps=4, arms=arms, max_steps=40)
+    team, alone = pt.teamwork(run).teams.to_dicts()
+    assert team["handed_on"] > 0
+    assert team["joins"] == 0
+    assert team["delay"] >= 1
+    assert team["g"] == pytest.approx(3, abs=0.1)
+    assert (alone["handed_on"], alone["delay"], alone["g"]) == (0, None, 1)
+
+
+def test_a_merge_is_one_flow_and_no_refused_adoption():
+    async def script(author, merger, adopter):
+        await author("submit", answer="7")
+        await author("publish", title="Seven", body="")
+        await merger("merge", id=1)
+        await adopter("adopt", id=1, difference="Mine.")
+        store = author.agent.team.store
+        flows = [(flow.agent, flow.via, flow.merit) for flow in Trace(store, "max").flows]
+        assert flows == [(1, "merge", 7), (2, "adopt", 7)]
+        shown = [(e.kind, json.loads(e.fields).get("adopted")) for e in summaries.journal(store)]
+        assert shown == [("finding", None), ("rescored", None), ("adoption", True)]
+
+    asyncio.run(rehearse(verified.PROTOCOL, 3, script))
+
+
+def test_merging_and_releasing_are_taxed_and_finishing_is_not(server):
+    server.play(call("merge", id=1), call("release_slot", name="a"), call("submit"), call("done"))
+    run = server.run(count_task(), protocol="verified", team_size=2, max_steps=4)
+    assert pt.teamwork(run).teams["step_tax"].to_list() == [0.5]
+
+
+def test_a_note_takes_the_place_of_the_opening_message_in_the_tax(tmp_path):
+    with contextlib.closing(Store.create(tmp_path / "db")) as store:
+        store.append(MessageRow(0, 0, "s" * 100), MessageRow(0, 0, "o" * 5000))
+        store.append(MessageRow(0, 1, "p" * 200), MessageRow(0, 2, "n" * 100, keep_from=1))
+        store.append(StepRow(0, 1, 0, 0, 0, 0, 0, 0, '["post"]'))
+        store.append(StepRow(0, 2, 0, 100, 0, 0, 0, 0, "[]"))
+        assert coordination_tax(store, {"post"})["token_tax"] == 200 / 400
 
 
 @pytest.mark.parametrize(

@@ -284,6 +284,70 @@ def test_launch_watch_read_restart_attach_and_stop(page, server):
     until(lambda: len(run.steps) > steps)
 
 
+def test_rounds_are_launched_and_watched_with_their_briefs_and_results(page, server):
+    answering, probe = threading.Event(), server.probe
+
+    def advise(request):
+        if "assign" not in request.tools:
+            return probe(request)
+        brief = f"Try another amplitude. {HOSTILE}"
+        return call("assign", brief=brief + " Then vary the phase." * 30 * (not server.requests))
+
+    def work(request):
+        if request.step == 2:
+            return answering.wait(120) and call("done", notes=f"It helped. {HOSTILE}")
+        amplitude = 1 + len(server.requests) / 10
+        answer = {"amplitude": amplitude, "damping": 0.2, "frequency": 4, "phase": 0}
+        return call("submit", answer=json.dumps(answer), note=f"A larger one. {HOSTILE}")
+
+    server.probe, server.script = advise, work
+    field(page, "Task").select_option("./example_task")
+    expect(field(page, "Round steps")).to_have_count(0)
+    field(page, "Protocol").select_option("rounds")
+    enter(page, {"Round steps": "1"})
+    expect(shown(page, "“Round steps”: Input should be greater")).to_be_visible()
+    expect(field(page, "Advisor")).to_have_count(0)  # search agents have none
+    field(page, "Model").select_option("Another…")
+    expect(field(page, "Advisor")).to_be_visible()
+    typed = {"Name": "hosted_vllm/scripted", "Server": server.settings["api_base"], "Price": "9, 9"}
+    enter(page, typed | {"Teams": "1", "Team size": "2", "Steps": "23", "Round steps": "4"})
+    expect(shown(page, "round_steps=4")).to_be_visible()
+    picture(page, "launch-rounds")
+    press(page, "Start this shape")
+
+    expect(shown(page, "under way · 1 step from step 1")).to_be_visible()
+    brief = page.locator(".pt-lab details:visible", has_text="Then vary the phase.").first
+    expect(brief.locator("summary")).to_contain_text(HOSTILE)
+    picture(page, "rounds-live")
+    answering.set()
+    expect(shown(page, "example_task: finished")).to_be_visible()
+    expect(shown(page, f"Notes: It helped. {HOSTILE}")).to_be_visible()
+    expect(page.locator(".pt-round:visible")).to_have_count(20)
+    (run,) = map(pt.load, Path("runs").iterdir())
+    last = run.rounds.row(-1, named=True)
+    result = f"Round 24: submission {last['best_submission']} scored {last['score']:.6g}"
+    enter(page, {"Page": "2"})
+    expect(shown(page, result)).to_be_visible()
+    expect(shown(page, "cut off · 1 step from step 23 · $0.0022 (advisor $0.0011)")).to_be_visible()
+    picture(page, "rounds")
+
+    tab(page, "Transcript")
+    expect(shown(page, "A fresh context begins at step 3")).to_be_visible()
+    shown(page, "A fresh context begins at step 3").evaluate("e => e.scrollIntoView()")
+    picture(page, "rounds-transcript")
+    shown(page, "The advisor's request and reply").click()
+    expect(shown(page, "→ assign")).to_be_visible()
+    tab(page, "Submission")
+    expect(shown(page, f"Note: A larger one. {HOSTILE}")).to_be_visible()
+    picture(page, "rounds-submission")
+
+    tab(page, "Teamwork")
+    expect(shown(page, "The relay in team 0 (rounds)")).to_be_visible()
+    expect(shown(page, "Round 1: submission")).to_be_visible()
+    picture(page, "teamwork-rounds")
+    assert page.locator(".pt-lab mjx-container, .pt-lab img").count() == 0
+
+
 def test_a_priced_run_is_cancelled_capped_and_resumed_with_higher_limits(page, server):
     probing, answering = threading.Event(), threading.Event()
     probe = server.probe

@@ -1,11 +1,15 @@
 """The launch form, filled in from a pilot."""
 
+from pathlib import Path
+
 import pytest
-from helpers import count_task
+from helpers import call, count_task
 
 import parallel_teams as pt
 from parallel_teams.runs.folder import RunFolder
 from parallel_teams.widgets.fields import Fields, fill
+from parallel_teams.widgets.form import Form
+from parallel_teams.widgets.parts import RenderThread, RunPicker
 
 
 @pytest.mark.slow
@@ -24,3 +28,22 @@ def test_the_pilots_server_gets_its_own_key_and_never_the_providers(server, monk
     server.requests.clear()
     pt.run(count_task(), progress=False, **fields.arguments(comparing=False)[1])
     assert [each.headers["Authorization"] for each in server.requests] == ["Bearer the-servers-own"]
+
+
+@pytest.mark.slow
+def test_a_pilots_advisor_keeps_its_server_and_its_rounds_their_length(server):
+    server.script = lambda request: call("done")
+    advisor = {"model": "hosted_vllm/wiser", "api_base": server.settings["api_base"]}
+    pilot = server.run(count_task(), protocol="rounds", round_steps=3, advisor=advisor, max_steps=1)
+
+    form = Form(RunPicker(Path("runs")), RenderThread(tick=None), started=None)
+    arm = {"teams": 1, "team_size": 2, "protocol": "rounds", "model": server.settings["model"]}
+    form.prepare([arm], {"task": "relay", "max_steps": 1}, RunFolder(pilot.path).manifest())
+    form.refresh()
+    assert not form.problem.value
+    assert "round_steps=3" in form.code.value
+    assert "hosted_vllm/wiser" in form.code.value
+
+    server.probes.clear()
+    server.run(count_task(), **form.fields.arguments(comparing=False)[1])
+    assert {r.body["model"] for r in server.probes if "assign" in r.tools} == {"wiser"}

@@ -13,7 +13,6 @@ from repos import make_repo
 import parallel_teams as pt
 from parallel_teams.budget.resources import Resources
 from parallel_teams.repo import samplers
-from parallel_teams.verifier.submission import Submission
 from parallel_teams.repo.profile import Sources, describe
 from parallel_teams.repo.samplers import Frame, Samples, read_stacks
 from parallel_teams.sandboxes._base import make_sandbox
@@ -21,6 +20,7 @@ from parallel_teams.util.files import File, Overlay
 from parallel_teams.util.hardware import cores_set_aside
 from parallel_teams.verifier.launch_check import try_verifier
 from parallel_teams.verifier.pool import VerifierPool
+from parallel_teams.verifier.submission import Submission
 
 LIBRARY = "import zlib\n\ndef work():\n    zlib.compress(bytes(range(256)) * 50_000)\n"
 PROJECT = {"src/lib/__init__.py": LIBRARY, "bench.py": "import lib\nlib.work()\n"}
