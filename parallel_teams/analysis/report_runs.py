@@ -179,9 +179,11 @@ def _teamwork_of(folder: str, teams: list[int]) -> Iterator[Section]:
 
 
 def teamwork_sections(frame: pl.DataFrame) -> Iterator[Section]:
-    """For the runs that gave the frame the most teams of two or more."""
+    """For the runs that gave the frame the most teams of two or more, or in rounds."""
     if {"folder", "team", "team_size"} <= set(frame.columns):
-        teams = frame.filter(pl.col("team_size") > 1).cast({"team": pl.Int64}, strict=False)
+        in_rounds = pl.col("round_settings").is_not_null() if "round_settings" in frame else False
+        teams = frame.filter((pl.col("team_size") > 1) | in_rounds)
+        teams = teams.cast({"team": pl.Int64}, strict=False)
         runs = (
             teams.drop_nulls(["folder", "team"]).group_by("folder", maintain_order=True).agg("team")
         )

@@ -119,7 +119,7 @@ def _parts(transcripts: Iterator[_Transcript]) -> Iterator[list[Json]]:
 
 def _write_parquet(folder: RunFolder, target: Path) -> None:
     manifest = folder.manifest()
-    names = "teams", "agents", "steps", "submissions", "audits", "posts", "journal"
+    names = "teams", "agents", "steps", "submissions", "audits", "posts", "journal", "rounds"
     tables = {name: getattr(frames, name)(folder) for name in names}
     tables |= {"cuts": brackets.cuts(manifest), "moves": brackets.moves(manifest)}
     for name, table in (tables | {"hints": hints_frame(folder)}).items():

@@ -13,8 +13,8 @@ import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, suppress
-from dataclasses import astuple, fields
-from typing import Any, TypeVar, get_args
+from dataclasses import astuple
+from typing import Any, TypeVar
 
 import polars as pl
 from pydantic import TypeAdapter
@@ -389,5 +389,5 @@ def rounds_reader(folder: RunFolder) -> Callable[..., list[summaries.Round]]:
 def rounds(folder: RunFolder) -> pl.DataFrame:
     found = read_teams(folder, rounds_reader(folder))[0]
     rows = [(team, *vars(each).values()) for team in found for each in found[team]]
-    types = {f.name: (get_args(f.type) or [f.type])[0] for f in fields(summaries.Round)}
-    return pl.DataFrame(rows, schema={"team": int, **types}, orient="row")
+    kind: Any = summaries.Round  # a record, but no table
+    return pl.DataFrame(rows, schema={"team": int, **column_types(kind)}, orient="row")

@@ -262,12 +262,6 @@ def _advisor_text(name: str, fields: Fields, pilot: Manifest | None) -> str:
     return name if name in fields.player.options or len(given) < 2 else json.dumps(given)
 
 
-def _fill_rounds(fields: Fields, advised: Mapping[str, Any], pilot: Manifest | None) -> None:
-    values = {**(pilot.settings if pilot else {}), **advised}
-    fields.rounds["round_steps"].value = str(values.get("round_steps") or "")
-    fields.rounds["advisor"].value = _advisor_text(values.get("advisor") or "", fields, pilot)
-
-
 def _fill_harness(fields: Fields, harness: str | list[str]) -> None:
     """The pilot's is added to the list if it is missing, since the advice holds for no other."""
     label = harness if isinstance(harness, str) else str(team_label(harness))
@@ -296,7 +290,8 @@ def fill(
         fields.protocol.value = arm["protocol"]
     elif fields.protocol.value == ROUNDS:  # the advice is for solo agents who have no advisor
         fields.protocol.value = "forum"
-    _fill_rounds(fields, labels, pilot)
+    fields.rounds["round_steps"].value = str(labels.get("round_steps", ""))
+    fields.rounds["advisor"].value = _advisor_text(labels.get("advisor", ""), fields, pilot)
     if labels.get("unit") == "dollars":
         fields.limits["max_cost"].value = f"{labels['budget']:.10g}"
     limits = {name: value for name, value in {**labels, **arm}.items() if name in LIMITS}

@@ -3,10 +3,11 @@
 from pathlib import Path
 
 import pytest
-from helpers import call, count_task
+from helpers import count_task
 
 import parallel_teams as pt
 from parallel_teams.runs.folder import RunFolder
+from parallel_teams.widgets.advice_box import AdviceBox
 from parallel_teams.widgets.fields import Fields, fill
 from parallel_teams.widgets.form import Form
 from parallel_teams.widgets.parts import RenderThread, RunPicker
@@ -32,13 +33,18 @@ def test_the_pilots_server_gets_its_own_key_and_never_the_providers(server, monk
 
 @pytest.mark.slow
 def test_a_pilots_advisor_keeps_its_server_and_its_rounds_their_length(server):
-    server.script = lambda request: call("done")
     advisor = {"model": "hosted_vllm/wiser", "api_base": server.settings["api_base"]}
     pilot = server.run(count_task(), protocol="rounds", round_steps=3, advisor=advisor, max_steps=1)
 
-    form = Form(RunPicker(Path("runs")), RenderThread(tick=None), started=None)
-    arm = {"teams": 1, "team_size": 2, "protocol": "rounds", "model": server.settings["model"]}
-    form.prepare([arm], {"task": "relay", "max_steps": 1}, RunFolder(pilot.path).manifest())
+    render = RenderThread(tick=lambda: None)
+    form = Form(RunPicker(Path("runs")), render, started=None)
+    box = AdviceBox(render, form.prepare, {})
+    box.show(pt.recommend(pilot.teams, budget=2), pilot.teams)
+    render.start()
+    box.chosen.click()
+    render.settle()
+    render.close()
+    form.fields.task.value = "relay"
     form.refresh()
     assert not form.problem.value
     assert "round_steps=3" in form.code.value

@@ -12,6 +12,7 @@ from parallel_teams.runs.folder import RunFolder
 from parallel_teams.runs.warnings import run_warnings
 from parallel_teams.store.database import Store
 from parallel_teams.store.rows import CheckRow
+from parallel_teams.util.errors import SetupError
 
 KEY = "sk-proj-Zq81LmXw47RtYb92NcVd63Hs"
 
@@ -48,7 +49,7 @@ def test_each_round_has_its_result_and_the_advisor_is_counted_once(server):
     asked = [request.messages for request in server.probes if "assign" in request.tools]
     assert [message["round"] for message in said] == [1, 1, 1, 2, 2, 2, 3, 3, 3]
     assert said[4]["content"] == asked[1][1]["content"]
-    with pytest.raises(pt.SetupError, match="no agent"):
+    with pytest.raises(SetupError, match="no agent"):
         run.transcript(1, "advisor")
 
     with closing(Store(RunFolder(run.path).store(0), writable=True)) as store:
