@@ -256,7 +256,8 @@ def _by_round(store: Store, found: list[Round], table: str, names: str) -> Itera
         firsts[each.agent].append(each.step)
     query = f"""WITH spans AS (
             SELECT agent, min(step) AS first, (
-                SELECT min(step) FROM assignments WHERE agent = a.agent AND id > ?2) AS next
+                SELECT step FROM assignments WHERE agent = a.agent AND id > ?2
+                ORDER BY id LIMIT 1) AS next
             FROM assignments a WHERE id BETWEEN ?1 AND ?2 GROUP BY agent)
         SELECT agent, step, {names} FROM spans CROSS JOIN {table} p USING (agent)
         WHERE step >= first AND (next IS NULL OR step < next) ORDER BY p.rowid"""

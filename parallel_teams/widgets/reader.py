@@ -121,7 +121,8 @@ UNFOLDED = 400  # characters
 
 def _result(round: summaries.Round, direction: Direction) -> str:
     if round.score is None:
-        return "no valid submission" if round.submissions else "nothing submitted"
+        nothing = "no valid submission" if round.submissions else "nothing submitted"
+        return f"{nothing} yet" if round.ending == "under way" else nothing
     result = f"submission {round.best_submission} scored {round.score:.6g}"
     if round.start_score is None:
         return result

@@ -17,11 +17,14 @@ from parallel_teams.analysis.flows import Trace, reach_curve
 from parallel_teams.analysis.report import write_report
 from parallel_teams.analysis.team_costs import coordination_tax, herding
 from parallel_teams.protocols import verified
+from parallel_teams.runs.folder import RunFolder
+from parallel_teams.runs.warnings import run_warnings
 from parallel_teams.store import summaries
 from parallel_teams.store.database import Store
 from parallel_teams.store.rows import MessageRow, StepRow
 from parallel_teams.team.run import rehearse
 from parallel_teams.widgets.form import Form
+from parallel_teams.widgets.monitor import agent_states
 from parallel_teams.widgets.parts import RenderThread, RunPicker
 
 
@@ -186,6 +189,22 @@ def test_search_agents_in_rounds_hand_on_and_each_try_their_own():
     assert team["delay"] >= 1
     assert team["g"] == pytest.approx(3, abs=0.1)
     assert (alone["handed_on"], alone["delay"], alone["g"]) == (0, None, 1)
+
+
+def test_an_agent_that_is_done_takes_the_teams_best_and_is_no_failure(server):
+    def script(request):
+        if request.step == 1 and "Your workspace has submission" not in request.text:
+            return call("submit", answer=str(request.agent + 1))
+        until(lambda: len({each.agent for each in server.requests if each.step == 2}) == 2)
+        return call("done")
+
+    server.script = script
+    run = server.run(count_task(), team_size=2, max_steps=20)
+    work, folder = pt.teamwork(run), RunFolder(run.path)
+    assert work.flows.select("via", "source", "agent", "score").rows() == [("start", 1, 0, 2)]
+    assert work.diffusion.filter(agent=0)["reached"].to_list() == [True]
+    assert (run.status, list(run_warnings(folder))) == ("finished", [])
+    assert agent_states(run.teams, run.agents, 0).count("ended: done") == 2
 
 
 def test_a_merge_is_one_flow_and_no_refused_adoption():
