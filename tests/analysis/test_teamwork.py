@@ -145,11 +145,9 @@ def test_reading_is_taxed_in_every_later_request(server):
 
 def play_rounds(server, plan, **settings):
     """Two workers take turns. Each round of `plan` is the advisor's arguments, and an answer."""
-    probe, given, finished = server.probe, [], []
+    given, finished = [], []
 
     def advise(request):
-        if "assign" not in request.tools:
-            return probe(request)
         until(lambda: len(finished) == len(given))
         given.append(plan[len(given)])
         return call("assign", brief=f"Answer {given[-1][1]}.", **given[-1][0])
@@ -160,7 +158,7 @@ def play_rounds(server, plan, **settings):
         finished.append(request)
         return call("done")
 
-    server.probe, server.script = advise, work
+    server.advise, server.script = advise, work
     return server.run(count_task(), protocol="rounds", team_size=2, max_steps=4, **settings)
 
 
@@ -180,6 +178,7 @@ def test_a_worker_in_rounds_knows_only_what_it_was_started_from(server):
     assert len(work.chart("relay").layer[0].data) == 3
 
 
+@pytest.mark.slow
 def test_search_agents_in_rounds_hand_on_and_each_try_their_own():
     arms = [{"team_size": 3}, {"team_size": 1}]
     run = search_here("groundwater", protocol="rounds", round_steps=4, arms=arms, max_steps=40)

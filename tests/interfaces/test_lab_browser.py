@@ -285,11 +285,9 @@ def test_launch_watch_read_restart_attach_and_stop(page, server):
 
 
 def test_rounds_are_launched_and_watched_with_their_briefs_and_results(page, server):
-    answering, probe = threading.Event(), server.probe
+    answering = threading.Event()
 
     def advise(request):
-        if "assign" not in request.tools:
-            return probe(request)
         brief = f"Try another amplitude. {HOSTILE}"
         return call("assign", brief=brief + " Then vary the phase." * 30 * (not server.requests))
 
@@ -300,7 +298,7 @@ def test_rounds_are_launched_and_watched_with_their_briefs_and_results(page, ser
         answer = {"amplitude": amplitude, "damping": 0.2, "frequency": 4, "phase": 0}
         return call("submit", answer=json.dumps(answer), note=f"A larger one. {HOSTILE}")
 
-    server.probe, server.script = advise, work
+    server.advise, server.script = advise, work
     field(page, "Task").select_option("./example_task")
     expect(field(page, "Round steps")).to_have_count(0)
     field(page, "Protocol").select_option("rounds")

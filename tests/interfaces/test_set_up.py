@@ -50,6 +50,6 @@ def test_a_pilots_advisor_keeps_its_server_and_its_rounds_their_length(server):
     assert "round_steps=3" in form.code.value
     assert "hosted_vllm/wiser" in form.code.value
 
-    server.probes.clear()
+    server.advice.clear()
     server.run(count_task(), **form.fields.arguments(comparing=False)[1])
-    assert {r.body["model"] for r in server.probes if "assign" in r.tools} == {"wiser"}
+    assert {r.body["model"] for r in server.advice} == {"wiser"}

@@ -19,9 +19,8 @@ KEY = "sk-proj-Zq81LmXw47RtYb92NcVd63Hs"
 
 def play(server, advised=True, text="", **settings):
     """A worker is done in its first round, runs out of steps in its second, and is then cut off."""
-    probe = server.probe
     advice = call("assign", brief=f"Go higher.{text}") if advised else "I have no idea."
-    server.probe = lambda request: advice if "assign" in request.tools else probe(request)
+    server.advise = lambda request: advice
     replies = [call("submit", answer=str(n), note=f"Try {n}.{text}") for n in (5, 9, 7, 8, 3)]
     replies.insert(1, call("done", notes=f"Higher is better.{text}"))
     server.script = lambda request: replies[(len(server.requests) - 1) % len(replies)]
@@ -46,7 +45,7 @@ def test_each_round_has_its_result_and_the_advisor_is_counted_once(server):
     assert list(run_warnings(RunFolder(run.path))) == []
 
     said = run.transcript(0, "advisor")
-    asked = [request.messages for request in server.probes if "assign" in request.tools]
+    asked = [request.messages for request in server.advice]
     assert [message["round"] for message in said] == [1, 1, 1, 2, 2, 2, 3, 3, 3]
     assert said[4]["content"] == asked[1][1]["content"]
     with pytest.raises(SetupError, match="no agent"):
