@@ -53,7 +53,8 @@ model-study: setup
 	@mkdir -p runs
 	$(BIN)/papermill nbs/experiments/model_study.ipynb runs/model_study.ipynb --no-progress-bar \
 	    --stdout-file - -r model "$$MODEL" $(if $(TASK),-r task "$$TASK") \
-	    $(if $(MAX_COST),-p max_cost "$$MAX_COST") $(if $(STEPS),-p steps "$$STEPS")
+	    $(if $(MAX_COST),-p max_cost "$$MAX_COST") $(if $(STEPS),-p steps "$$STEPS") \
+	    $(if $(ADVISOR),-r advisor "$$ADVISOR")
 model-study: export MODEL := $(MODEL)
 
 # Run this after editing a notebook.

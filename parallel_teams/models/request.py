@@ -68,9 +68,12 @@ def underlay(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> dict[str, An
     return both
 
 
-def cache_markers(**lifetime: str) -> dict[str, Any]:
+def cache_markers(at_end: bool = True, **lifetime: str) -> dict[str, Any]:
     marker = {"location": "message", "control": {"type": "ephemeral", **lifetime}}
-    return {"cache_control_injection_points": [marker | {"role": "system"}, marker | {"index": -1}]}
+    points = [marker | {"role": "system"}]
+    if at_end:
+        points.append(marker | {"index": -1})
+    return {"cache_control_injection_points": points}
 
 
 def request_fields(profile: Profile, key: str | None, context: int | None) -> dict[str, Any]:

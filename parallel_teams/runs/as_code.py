@@ -186,6 +186,7 @@ def _shell(source: Source, arguments: Values) -> list[str]:
 # %% ../../nbs/16_runs/25_as_code.ipynb #6a701636
 NOTEBOOK_PARAMETERS = {
     *("model", "api_base", "harness", "protocol", "teams", "team_size", "arms", "budget"),
+    *("round_steps", "advisor"),
     *(
         "schedule",
         "start_from",

@@ -108,13 +108,22 @@ def model_study(**parameters):
 
 @pytest.mark.docs
 def test_the_model_study_keeps_to_its_cap_and_goes_on_when_that_is_raised(server):
-    """A script plays here: teammates write two of the demo's functions, and solo agents one."""
+    """A script plays here: teammates write two of the demo's functions, and solo agents one.
+
+    In rounds the second comes only at the end, and the advisor costs as much as a step.
+    """
     one = "def unique(items): return [*dict.fromkeys(items)]\n"
     two = one + "def reverse_words(text): return ' '.join(text.split()[::-1])\n"
-    server.script = lambda r: (
-        [call("submit", answer=two), call("list_posts")]
-        if "post" in r.tools
-        else call("submit", answer=one)
+
+    def script(request):
+        if "post" in request.tools:
+            return [call("submit", answer=two), call("list_posts")]
+        last = "Add two." in request.text and (request.agent, request.step) == (3, 2)
+        return call("submit", answer=two if last else one)
+
+    server.script = script
+    server.probe = lambda r: (
+        call("assign", brief="Add two.") if "assign" in r.tools else call("bash", command="true")
     )
     settings = {"api_base": server.settings["api_base"], "price": [0, 500], "max_tokens": 20}
     plan = {"model": server.settings["model"], "settings": settings, "steps": 2, "repeats": 2}
@@ -123,10 +132,14 @@ def test_the_model_study_keeps_to_its_cap_and_goes_on_when_that_is_raised(server
         model_study(**plan, max_cost=0)
     assert "did not finish. Raise max_cost" in model_study(**plan, max_cost=0.5)
     assert len(server.output_tokens) * 0.01 <= 0.5
-    assert "lead over solo: 1 (no spread" in model_study(**plan, max_cost=4)
+    printed = model_study(**plan, max_cost=5)
+    assert "lead over solo: 1 (no spread" in printed and "best for $0.08: 2 (" in printed
+    assert "rounds: 2 runs of 8.0 steps and $0.12" in printed and "lead over forum: 0 (" in printed
     made = pl.read_csv("runs/model_study/*/model_study.csv")
-    assert made.columns == pl.read_csv(STUDY / "model_study.csv").columns
-    assert made.select("score", "steps", "list_posts").rows() == [(1, 8, 0)] * 2 + [(2, 8, 8)] * 6
+    assert made.columns[:-2] == pl.read_csv(STUDY / "model_study.csv").columns
+    rows = [(1, 8, 0)] * 2 + [(2, 8, 8)] * 6 + [(2, 8, 0)] * 2
+    assert made.select("score", "steps", "list_posts").rows() == rows
+    assert made["score_at_equal_cost"].to_list() == [1] * 2 + [2] * 6 + [1] * 2
 
 
 @pytest.mark.docs

@@ -1,13 +1,14 @@
 """papermill's -p passes a list or a dictionary as text."""
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import nbformat
 import pytest
-from helpers import ROOT
+from helpers import ROOT, call
 
 import parallel_teams as pt
 
@@ -66,3 +67,40 @@ def test_a_report_takes_json():
     done = papermill("report.ipynb", scores='["log.csv"]', **answers)
     assert done.returncode == 0, done.stderr
     assert "1 of 3 teams failed" in Path("report.html").read_text()
+
+
+@pytest.mark.docs
+@pytest.mark.parametrize(
+    ("notebook", "shape"),
+    [
+        ("run.ipynb", {"protocol": "rounds", "teams": "1", "team_size": "2"}),
+        (
+            "sweep.ipynb",
+            {"protocol": '["forum", "rounds"]', "team_sizes": "[1, 2]"}
+            | {"agents_per_size": "2", "min_teams": "2", "budget": "4"},
+        ),
+    ],
+    ids=["run", "sweep"],
+)
+def test_rounds_take_their_length_and_their_advisor(notebook, shape, server):
+    answer = {"amplitude": 2, "damping": 0.2, "frequency": 4, "phase": 0}
+    server.script = lambda request: call("submit", answer=answer)
+    server.probe = lambda r: (
+        call("assign", brief="Fit it.") if "assign" in r.tools else call("bash", command="true")
+    )
+    advisor = json.dumps(server.settings | {"model": "hosted_vllm/wise"})
+    plain = {"task": str(ROOT / "data/example_task"), "max_steps": "4", "out": "run"}
+    done = papermill(notebook, round_steps="2", advisor=advisor, **plain | shape | server.settings)
+    assert done.returncode == 0, done.stderr
+    workers = pt.load("run").teams.filter(protocol="rounds")["team_size"].sum()
+    asked = [request.body["model"] for request in server.probes if "assign" in request.tools]
+    assert workers and asked == ["wise"] * 2 * workers
+
+
+@pytest.mark.docs
+def test_a_run_s_cost_is_the_bill_of_a_provider_that_caches():
+    """The notebook asserts that, for the forum and for rounds."""
+    small = {"agents": "1", "steps": "5", "round_steps": "2", "parts": '["bill"]'}
+    done = papermill("rounds_cost.ipynb", models='["anthropic/claude-sonnet-4-6"]', **small)
+    assert done.returncode == 0, done.stderr
+    assert re.search(r"rounds take [\d.]+% of the forum's input", Path("out.ipynb").read_text())
