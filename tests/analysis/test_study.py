@@ -133,8 +133,9 @@ def test_the_model_study_keeps_to_its_cap_and_goes_on_when_that_is_raised(server
     assert "did not finish. Raise max_cost" in model_study(**plan, max_cost=0.5)
     assert len(server.output_tokens) * 0.01 <= 0.5
     printed = model_study(**plan, max_cost=5)
-    assert "lead over solo: 1 (no spread" in printed and "best for $0.08: 2 (" in printed
-    assert "rounds: 2 runs of 8.0 steps and $0.12" in printed and "lead over forum: 0 (" in printed
+    assert "lead over solo: 1 (no spread" in printed
+    rounds = printed.partition("rounds: 2 runs of 8.0 steps and $0.12")[2]
+    assert re.search(r"(?s)forum: 0 .*best for \$0.08: 1 .*forum: -1 ", rounds)
     made = pl.read_csv("runs/model_study/*/model_study.csv")
     assert made.columns[:-2] == pl.read_csv(STUDY / "model_study.csv").columns
     rows = [(1, 8, 0)] * 2 + [(2, 8, 8)] * 6 + [(2, 8, 0)] * 2

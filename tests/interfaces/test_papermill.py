@@ -94,7 +94,8 @@ def test_rounds_take_their_length_and_their_advisor(notebook, shape, server):
     assert done.returncode == 0, done.stderr
     workers = pt.load("run").teams.filter(protocol="rounds")["team_size"].sum()
     asked = [request.body["model"] for request in server.probes if "assign" in request.tools]
-    assert workers and asked == ["wise"] * 2 * workers
+    assert workers >= 2
+    assert asked == ["wise"] * 2 * workers
 
 
 @pytest.mark.docs
