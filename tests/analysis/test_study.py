@@ -118,13 +118,10 @@ def test_the_model_study_keeps_to_its_cap_and_goes_on_when_that_is_raised(server
     def script(request):
         if "post" in request.tools:
             return [call("submit", answer=two), call("list_posts")]
-        last = "Add two." in request.text and (request.agent, request.step) == (3, 2)
+        last = "Your brief" in request.text and (request.agent, request.step) == (3, 2)
         return call("submit", answer=two if last else one)
 
     server.script = script
-    server.probe = lambda r: (
-        call("assign", brief="Add two.") if "assign" in r.tools else call("bash", command="true")
-    )
     settings = {"api_base": server.settings["api_base"], "price": [0, 500], "max_tokens": 20}
     plan = {"model": server.settings["model"], "settings": settings, "steps": 2, "repeats": 2}
 
@@ -134,12 +131,13 @@ def test_the_model_study_keeps_to_its_cap_and_goes_on_when_that_is_raised(server
     assert len(server.output_tokens) * 0.01 <= 0.5
     printed = model_study(**plan, max_cost=5)
     assert "lead over solo: 1 (no spread" in printed
-    rounds = printed.partition("rounds: 2 runs of 8.0 steps and $0.12")[2]
+    rounds = printed.partition("rounds: 2 runs of 8.0 steps and $")[2]
     assert re.search(r"(?s)forum: 0 .*best for \$0.08: 1 .*forum: -1 ", rounds)
     made = pl.read_csv("runs/model_study/*/model_study.csv")
     assert made.columns[:-2] == pl.read_csv(STUDY / "model_study.csv").columns
     rows = [(1, 8, 0)] * 2 + [(2, 8, 8)] * 6 + [(2, 8, 0)] * 2
     assert made.select("score", "steps", "list_posts").rows() == rows
+    assert made["cost"][-1] == pytest.approx(0.12)
     assert made["score_at_equal_cost"].to_list() == [1] * 2 + [2] * 6 + [1] * 2
 
 

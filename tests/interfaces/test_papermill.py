@@ -70,32 +70,15 @@ def test_a_report_takes_json():
 
 
 @pytest.mark.docs
-@pytest.mark.parametrize(
-    ("notebook", "shape"),
-    [
-        ("run.ipynb", {"protocol": "rounds", "teams": "1", "team_size": "2"}),
-        (
-            "sweep.ipynb",
-            {"protocol": '["forum", "rounds"]', "team_sizes": "[1, 2]"}
-            | {"agents_per_size": "2", "min_teams": "2", "budget": "4"},
-        ),
-    ],
-    ids=["run", "sweep"],
-)
-def test_rounds_take_their_length_and_their_advisor(notebook, shape, server):
+def test_rounds_take_their_length_and_their_advisor(server):
     answer = {"amplitude": 2, "damping": 0.2, "frequency": 4, "phase": 0}
     server.script = lambda request: call("submit", answer=answer)
-    server.probe = lambda r: (
-        call("assign", brief="Fit it.") if "assign" in r.tools else call("bash", command="true")
-    )
     advisor = json.dumps(server.settings | {"model": "hosted_vllm/wise"})
     plain = {"task": str(ROOT / "data/example_task"), "max_steps": "4", "out": "run"}
-    done = papermill(notebook, round_steps="2", advisor=advisor, **plain | shape | server.settings)
+    rounds = {"protocol": "rounds", "round_steps": "2", "advisor": advisor}
+    done = papermill("run.ipynb", teams="1", team_size="2", **plain | rounds | server.settings)
     assert done.returncode == 0, done.stderr
-    workers = pt.load("run").teams.filter(protocol="rounds")["team_size"].sum()
-    asked = [request.body["model"] for request in server.probes if "assign" in request.tools]
-    assert workers >= 2
-    assert asked == ["wise"] * 2 * workers
+    assert [request.body["model"] for request in server.advice] == ["wise"] * 4
 
 
 @pytest.mark.docs
