@@ -69,7 +69,7 @@ def underlay(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> dict[str, An
 
 
 def cache_markers(at_end: bool = True, **lifetime: str) -> dict[str, Any]:
-    marker = {"location": "message", "control": {"type": "ephemeral", **lifetime}}
+    marker: dict[str, Any] = {"location": "message", "control": {"type": "ephemeral", **lifetime}}
     points = [marker | {"role": "system"}]
     if at_end:
         points.append(marker | {"index": -1})
