@@ -16,7 +16,7 @@ from ..budget.resources import Resources
 from ..models.client import TEMPLATE_TOKENS, Model, size_of
 from ..models.connect import connect
 from ..models.faults import Fault, ModelError
-from ..models.prompt_cache import AgentCache
+from ..models.prompt_cache import ONE_OFF, AgentCache
 from ..models.request import sendable
 from ..models.tool_formats import JsonCalls, NativeCalls, ToolFormat
 from ..models.trial import probe
@@ -46,6 +46,7 @@ async def _try(agent: Agent, model: Model, system: str, request: str, tool: Tool
     system = f"{system}\n\n{tool_format.guide}".strip()
     asked = sendable([{"role": "system", "content": system}, {"role": "user", "content": request}])
     fields = tool_format.fields | AgentCache(f"{team.store.path.absolute()} advisor").asking(0)
+    fields[ONE_OFF] = True
     ceiling = size_of([asked, tool_format.fields]) + TEMPLATE_TOKENS
     reply = await model.ask(asked, fields, ceiling, agent.caller, PATIENCE_SECONDS)
     message, calls = tool_format.read({"role": "assistant"} | reply.message)

@@ -15,6 +15,7 @@ from typing import Self
 
 from ..models.client import IMAGE_TOKENS, TEMPLATE_TOKENS, Model, measure, size_of
 from ..models.faults import Fault, ModelError
+from ..models.prompt_cache import ONE_OFF
 from ..models.request import has_signed_thinking, sendable
 from ..store import contexts, queries
 from ..store.database import Store
@@ -123,8 +124,9 @@ async def _summary(
         steps = paragraphs(earlier.strip(), older, latest)
         request = say("summarise", words=min(800, window // 25), steps=steps)
         messages = [history.system, {"role": "user", "content": request}]
+        ceiling = size_of(messages) + TEMPLATE_TOKENS
         try:
-            reply = await model.ask(messages, {}, size_of(messages) + TEMPLATE_TOKENS, agent.caller)
+            reply = await model.ask(messages, {ONE_OFF: True}, ceiling, agent.caller)
         except ModelError as error:
             if error.fault == Fault.FATAL:
                 raise

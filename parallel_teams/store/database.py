@@ -57,8 +57,15 @@ _INDEXES = {
     name: f"CREATE INDEX {name} ON {table} (agent);"
     for name, table in [("transcripts", "messages"), *((f"{t}_by_agent", t) for t in _BY_AGENT)]
 } | {
-    f"{table}_by_{column}": f"CREATE INDEX {table}_by_{column} ON {table} ({column});"
-    for table, column in [("checks", "outcome"), ("lineage", "submission")]
+    f"{table}_by_{keys[-1]}": f"CREATE INDEX {table}_by_{keys[-1]} ON {table} ({', '.join(keys)});"
+    for table, *keys in [
+        ("checks", "outcome"),
+        ("lineage", "submission"),
+        ("contexts", "agent", "step"),
+        ("submissions", "agent", "step"),
+        ("submissions", "score"),
+        ("submissions", "files"),
+    ]
 }
 
 

@@ -244,14 +244,18 @@ def scores_of_repeats(store: Store) -> list[tuple[float, float | None]]:
 
 
 def finalists(
-    store: Store, direction: Direction, count: int, clear: bool = False
+    store: Store, direction: Direction, count: int, clear: bool = False, among: int = 0
 ) -> list[SubmissionRow]:
     """The first submission of each set of files, the best first, with the mean of their scores.
 
-    With `clear`, timings that could not be told from their rivals' are left out.
+    With `clear`, timings that could not be told from their rivals' are left out. `among` looks
+    only at so many sets, those with the best single scores, so that a long run takes no longer.
     """
     order = "DESC" if direction == "max" else "ASC"
     where = "WHERE json_extract(metrics, '$.in_pairs.timing') IS NOT 'unclear'" if clear else ""
+    if among:
+        top = f"SELECT DISTINCT files FROM scored {where} ORDER BY score {order} LIMIT {among}"
+        where += f" {'AND' if where else 'WHERE'} files IN ({top})"
     query = f"""SELECT min(id), CASE min(score) WHEN max(score) THEN score ELSE avg(score) END
         FROM scored {where} GROUP BY files ORDER BY 2 {order}, 1 LIMIT ?"""
     rows = ((store.submission(id), score) for id, score in store.rows(query, [count]))

@@ -40,7 +40,8 @@ class HandOver:
     async def best(self) -> SubmissionRow | None:
         """The team's best that passes, or None if none clearly beats the starting files."""
         direction = self._standings.direction
-        for row in queries.finalists(self._store, direction, FINALISTS, clear=True):
+        rows = queries.finalists(self._store, direction, FINALISTS, clear=True, among=4 * FINALISTS)
+        for row in rows:
             is_gain = beats(row.score, start_score(self._starter, row), direction)
             if is_gain and await self.passes(row):
                 return row
