@@ -17,20 +17,27 @@ import polars as pl
 from markupsafe import Markup
 
 from ..analysis.advice import Recommendation, amount
+from ..analysis.next_runs import PoolArms
 from ..runs.folder import RunFolder
-from ..runs.manifest import Manifest
+from ..status import StopReason
 from ..util.errors import SetupError
 from ..util.wording import in_controls, in_prose
+from .fields import Pilot
 from .parts import RenderThread, row, styled, visible
 
 # %% ../../nbs/20_interfaces/08_advice_box.ipynb #0a3ab34f
-Prepare = Callable[[list[dict[str, Any]], Mapping[str, Any], Manifest | None], None]
+Prepare = Callable[[list[dict[str, Any]], Mapping[str, Any], Pilot | None], None]
 
 
-def _pilot(teams: pl.DataFrame) -> Manifest | None:
-    with suppress(SetupError):
-        if "folder" in teams and teams["folder"].count():
-            return RunFolder(Path(teams["folder"].drop_nulls()[0])).manifest()
+def _pilot(arms: PoolArms, teams: pl.DataFrame) -> Pilot | None:
+    seeds = frozenset(teams["seed"].drop_nulls() if "seed" in teams else ())
+    for path, team in arms.samples:
+        folder = RunFolder(Path(str(path)))
+        with suppress(SetupError):
+            manifest, events = folder.manifest(), folder.events()
+            out_of_money = bool(events) and events[-1].detail == StopReason.MAX_COST
+            if 0 <= team < len(manifest.first_teams):
+                return Pilot(folder.path, manifest, team, out_of_money, seeds)
     return None
 
 
@@ -62,4 +69,4 @@ class AdviceBox:
             # The options agree on the task and the budget. The rest is the chosen arms' own.
             labels = advice.options.select("^(task|unit|budget)$").row(0, named=True)
             arms = getattr(advice, which)
-            self._prepare(arms, labels | arms.defaults, _pilot(teams))
+            self._prepare(arms, labels | arms.defaults, _pilot(arms, teams))

@@ -9,7 +9,7 @@ __all__ = ['LaunchButtons', 'Form']
 import shlex
 import threading
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -24,28 +24,44 @@ from ..launch.start import Cancelled, launch, new_folder, to_stderr
 from ..runs.as_code import as_code
 from ..runs.manifest import Manifest
 from ..runs.scheduler import check_schedule
+from ..runs.warm_start import read_start
 from ..settings.options import Settings
 from ..settings.plan import plan_teams
 from ..settings.resolve import resolve
 from ..settings.teams import MAX_AGENTS
-from ..task import Task
+from ..task import Source, Task
+from ..util import plugins
 from ..util.errors import SetupError
 from ..util.markup import card, counted, join, pre
 from ..util.messages import Message
 from ..util.wording import in_controls
-from ..verifier.load import load_task
+from ..verifier.load import from_source, load_task
 from . import parts
-from .fields import LABELS, SEARCH, Fields, fill
+from .fields import OTHER, REPO, SEARCH, Fields, Pilot, fill
 from .parts import column, errors_in, note, row, styled, visible
 from .plan import cost_ceiling
 
-# %% ../../nbs/20_interfaces/07_launch_form.ipynb #26686328
-def _load(name: str, arguments: dict[str, Any]) -> tuple[Task, dict[str, Any], list[Message]]:
+# %% ../../nbs/20_interfaces/07_launch_form.ipynb #cdf75918
+def _task(name: str | Source, repo: dict[str, Any] | None) -> Task:
+    if isinstance(name, Source):
+        return from_source(name)
+    if repo:
+        return Task.from_repo(name, **repo)
+    path = Path(name).expanduser()
+    adapters = (plugins.find("adapter", each) for each in plugins.names("adapter"))
+    is_repository = (path / ".git").exists() and name not in plugins.names("task")
+    if is_repository and not any(each.recognises(path) for each in adapters):
+        raise SetupError(f"{name} is a repository. Set “Task” to “{REPO}”.")
+    return load_task(name)
+
+
+def _load(
+    name: str | Source, arguments: dict[str, Any]
+) -> tuple[Task, dict[str, Any], list[Message]]:
     """The task, the arguments of its run, and what the user should know of it."""
     rest = dict(arguments)
     with warnings.catch_warnings(record=True, action="always", category=UserWarning) as caught:
-        repo = rest.pop("from_repo", None)
-        task = Task.from_repo(name, **repo) if repo else load_task(name)
+        task = _task(name, rest.pop("from_repo", None))
     return task, rest, [Message(each.message) for each in caught if each.category is UserWarning]
 
 
@@ -82,29 +98,36 @@ def _summary(fields: Fields, settings: Settings) -> Markup:
     return note(title, lines, "note" if bounded else "error")
 
 
-def _code(plan: Manifest) -> Markup:
+def _code(plan: Manifest, task: Task, folder: Path) -> Markup:
     """A terminal may start in any folder, so the command names this one."""
-    command = f"cd {shlex.quote(str(Path.cwd()))} && {as_code(plan, 'papermill')}"
-    return join([pre(as_code(plan)), pre(command)])
+    usual = task.runs_folder(folder).resolve() == task.runs_folder(Path("runs")).resolve()
+    out = None if usual else new_folder(task, folder)
+    pieces = [as_code(plan, out=out)]
+    with suppress(SetupError):  # some tasks can be given only in Python
+        pieces.append(f"cd {shlex.quote(str(Path.cwd()))} && {as_code(plan, 'papermill', out)}")
+    return join(map(pre, pieces))
 
-
-def _unlike(plan: Manifest, pilot: Manifest | None) -> str:
-    """What to check in a form that was filled in from advice."""
+# %% ../../nbs/20_interfaces/07_launch_form.ipynb #aa78f0d9
+def _unlike(plan: Manifest, task: Task, pilot: Pilot | None) -> Iterator[str]:
     if not pilot:
-        return (
-            "The scores do not say all that was run, so check the task, the model and the limits."
-        )
-    if plan.fingerprint != pilot.fingerprint:
-        return f"This task is not the same as the pilot's, which was called {pilot.task}."
-    names = sorted(
-        n for n in {*plan.tuning, *pilot.tuning} if plan.tuning.get(n) != pilot.tuning.get(n)
-    )
-    cuts, pilot_cuts = ({spec.cuts for _, spec in m.arms if spec.cuts} for m in (plan, pilot))
-    if pilot_cuts and not cuts <= pilot_cuts:
-        names.append("cuts")
-    if not names:
-        return ""
-    return f"The pilot had other values of {', '.join(names)}, which settings.ini sets."
+        yield "The scores do not say all that was run, so check the task, the model and the limits."
+        return
+    was = pilot.manifest
+    yield f"The other settings came from {pilot.path.name}."
+    if plan.fingerprint != was.fingerprint:
+        yield f"This task is not the same as the pilot's, which was called {was.task}."
+    start = plan.settings["start_from"]
+    digest = read_start(Path(start), task)[1].digest if start else None
+    if digest != (was.start_from.digest if was.start_from else None):
+        yield "The starting files are not the same as the pilot's."
+    tuning = plan.arm_tuning.get(0, plan.tuning)
+    before = was.arm_tuning.get(was.first_teams[pilot.team].arm, was.tuning)
+    if names := sorted(n for n in {*tuning, *before} if tuning.get(n) != before.get(n)):
+        yield f"The pilot had other values of {', '.join(names)}."
+    if pilot.out_of_money:
+        yield "Money stopped the pilot before it reached these limits."
+    if plan.max_cost and plan.max_cost in (was.max_cost, *was.arm_caps.values()):
+        yield "“Max $” is the pilot's cap. Check that it is enough for this run."
 
 # %% ../../nbs/20_interfaces/07_launch_form.ipynb #8aa48724
 class LaunchButtons:
@@ -158,37 +181,52 @@ class Form:
     ) -> None:
         self._picker, self._render, self._started = picker, render, started
         self._seeds = set[int]()
-        self._advised: tuple[str, Manifest | None] | None = None
+        self._advised: tuple[str, Pilot | None] | None = None
         self.fields = Fields(seed=len(picker.runs()))
         self.buttons = LaunchButtons(self._launch)
-        self.refused = parts.Notice(LABELS)
+        self.refused = parts.Notice(self.fields.labels)
         self.about, self.summary, self.problem, self.code = (w.HTML() for _ in range(4))
         self.code_for = w.ToggleButtons(options=["Comparison", "This shape"], description="As code")
 
         render.on_change(self.refresh, *self.fields.all, self.code_for)
+        for each in self.fields.all:  # a refusal was of the fields as they were
+            each.observe(lambda _: self.refused.dismiss.click(), "value")
         left = column(*self.fields.rows, flex="0 0 384px")
         rest = row(left, column(self.about, self.code_for, self.code))
         first = self.buttons.widget, self.refused.widget, self.problem, self.summary
         self.widget = w.VBox([*first, rest])
 
     def prepare(
-        self, arms: list[dict[str, Any]], labels: Mapping[str, Any], pilot: Manifest | None
+        self, arms: list[dict[str, Any]], labels: Mapping[str, Any], pilot: Pilot | None
     ) -> None:
         """Fill the form in from a recommendation. Nothing starts until the user says so."""
         fill(self.fields, arms[0], labels, pilot)
+        self._seeds |= pilot.seeds if pilot else set()
+        self._take_new_seed()
         again = f" The advice is to start it {len(arms)} times." if len(arms) > 1 else ""
         self._advised = f"Filled in from the advice: press Start this shape.{again}", pilot
         self.code_for.value = "This shape"
+
+    def _take_new_seed(self) -> None:
+        seed = self.fields.seed
+        while self.fields.player.value == SEARCH and seed.value in self._seeds:
+            seed.value = (seed.value + 1) % seed.max
 
     def refresh(self) -> None:
         fields = self.fields
         about = summary = code = ""
         self.buttons.show(fields.schedule.value, advised=bool(self._advised))
-        with errors_in(self.problem, LABELS):
+        with errors_in(self.problem, fields.labels):
             fields.refresh()
+            pilot = self._advised[1] if self._advised else None
+            if pilot and not pilot.task and fields.task.value == OTHER and not fields.folder.value:
+                raise SetupError(
+                    f"The record of {pilot.path.name} does not hold all of its task. Launch from "
+                    "the notebook that made it, or type the task's path in “Folder”."
+                )
             name, arguments = fields.arguments(comparing=False)
             task, for_the_run, said = _load(name, arguments)
-            notes = (styled("note", in_controls(text, LABELS)) for text in said)
+            notes = (styled("note", in_controls(text, fields.labels)) for text in said)
             about = card(task.name, task.facts, styled("scroll", pre(task.instruction)), *notes)
             if fields.player.value == SEARCH and not task.space:
                 raise SetupError("Search agents cannot play this task. Choose a model.")
@@ -196,7 +234,7 @@ class Form:
             check_schedule(task, settings)
             summary, plan = _summary(fields, settings), manifest_of(task, settings)
             if self._advised:
-                summary += note(self._advised[0], [_unlike(plan, self._advised[1])])
+                summary += note(self._advised[0], _unlike(plan, task, pilot))
             if advice := launch_advice(self._picker.folder, plan):
                 summary += note(advice[0], advice[1:])
             if arguments.get("seed") in self._seeds:
@@ -207,14 +245,13 @@ class Form:
                 arguments = fields.arguments(comparing=True)[1]
                 arguments.pop("from_repo", None)
                 plan = manifest_of(task, resolve(arguments))
-            code = _code(plan)
+            code = _code(plan, task, self._picker.folder)
         self.about.value, self.summary.value, self.code.value = about, summary, code
 
     def _launch(self, comparing: bool) -> None:
         self.code_for.value = "Comparison" if comparing else "This shape"
         with self.refused.trying(), suppress(Cancelled):
-            while self.fields.player.value == SEARCH and self.fields.seed.value in self._seeds:
-                self.fields.seed.value = (self.fields.seed.value + 1) % self.fields.seed.max
+            self._take_new_seed()
             task, arguments, _ = _load(*self.fields.arguments(comparing))
             out = new_folder(task, self._picker.folder)
             run = launch(

@@ -11,6 +11,7 @@ from typing import Any
 
 from ..settings.options import ROUNDS, Settings
 from ..util.errors import SetupError
+from ..util.wording import dollars
 
 # %% ../../nbs/20_interfaces/05_launch_plan.ipynb #df3abd40
 def three_shapes(teams: int, team_size: int, repeats: int) -> list[dict[str, int]]:
@@ -34,13 +35,13 @@ def cost_ceiling(settings: Settings) -> tuple[bool, str]:
     if all(p.local and not (p.price or p.price_per_hour) for p in settings.models.values()):
         return True, "It costs nothing: no paid model is called."
     if settings.max_cost:
-        return True, f"Cost ceiling: ${settings.max_cost:,.2f}. The run stops there."
+        return True, f"Cost ceiling: {dollars(settings.max_cost)}. The run stops there."
     if not settings.profiles and profile and profile.price and profile.context and limits.max_steps:
         calls = 1 + limits.max_steps * settings.agents
         if any(arm.protocol == ROUNDS for arm in settings.arms):  # the advisor's
             calls += math.ceil(limits.max_steps / settings.round_steps) * settings.agents
         output = profile.max_tokens or profile.context // 4
         most = calls * (profile.context * profile.price[0] + output * profile.price[1]) / 1e6
-        estimate = f"About ${most:,.2f} if every step fills the window."
+        estimate = f"About {dollars(most)} if every step fills the window."
         return True, f"{estimate} Max $ sets a firm ceiling."
     return False, "There is no cost ceiling. If this model is paid for, set Max $."

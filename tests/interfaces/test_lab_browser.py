@@ -234,7 +234,7 @@ def test_launch_watch_read_restart_attach_and_stop(page, server):
     picture(page, "refused")
     enter(page, {"Price": "1, 2", "Steps": "999"})
     expect(shown(page, "999 steps an agent")).to_be_visible()
-    expect(shown(page, "“Max $” needs a price")).to_be_visible()  # until the next try
+    expect(shown(page, "“Max $” needs a price")).to_have_count(0)
     page.get_by_role("button", name="Start this shape").click()
 
     expect(shown(page, "example_task: running")).to_be_visible()
