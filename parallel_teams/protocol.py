@@ -164,6 +164,7 @@ class Protocol(Checked):
     submits: bool = True
     needs_scores: bool = False
     plays_alone: ClassVar[bool] = False  # it applies to a team of one too
+    shares_files: ClassVar[bool] = False  # a fresh context may start from a teammate's
     times_by_parent: ClassVar[bool] = False  # in place of timing against the team's best
 
     @model_validator(mode="after")

@@ -13,11 +13,10 @@ import shutil
 import stat
 import tempfile
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
@@ -41,6 +40,7 @@ from parallel_teams.util.files import (
     Files,
     Overlay,
     freeze,
+    list_tree,
     relative,
     remove_tree,
     write_files,
@@ -299,10 +299,19 @@ class TaskFiles(TaskFields):
 
     def overlay(self, workspace: Path, submission: Files, exact: bool) -> Overlay:
         """What gives a workspace another's submission. Unless `exact`, it keeps its other files."""
-        others = set[str]()
-        with suppress(FileRefused):
-            others = self.present(workspace).keys() - submission.keys() if exact else others
-        return Overlay(submission, tuple(others))
+
+        def skip(path: str) -> bool:
+            if any(PurePosixPath(part).is_relative_to(path) for part in self.submit):
+                return False
+            return self.skips(path) or not any(map(PurePosixPath(path).is_relative_to, self.submit))
+
+        entries = list_tree(workspace, skip) if exact else {}
+        own = (path for path, info in entries.items() if not stat.S_ISDIR(info.st_mode))
+        return Overlay(submission, tuple(path for path in own if path not in submission))
+
+    def undo_left_out(self, workspace: Path) -> Overlay:
+        """What puts back the starting files that an agent has changed and cannot submit."""
+        return Overlay({})
 
     def init_scratch(self, folder: Path, submitted: Path) -> None:
         """Lay out the copy in which the programs of the submission in `submitted` run."""

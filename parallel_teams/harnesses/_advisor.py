@@ -70,7 +70,8 @@ async def ask_advisor(agent: Agent, model: Model, system: str, request: str, too
         try:
             why = await _try(agent, model, system, cut_middle(request, limit) + retry, tool)
         except ModelError as error:
-            if error.fault == Fault.FATAL and error.status in (401, 402, 403, 404):
+            at_first = ModelError(str(error), error.status).fault  # before its retries ran out
+            if error.fault == Fault.FATAL and at_first not in (Fault.TRANSIENT, Fault.CROWDED):
                 raise
             why, limit = str(error), len(request) // 2
         else:

@@ -172,7 +172,7 @@ class Conversation:
             return not (agent.stop_reason or agent.why_stop())
 
         agent, self.is_fresh = self.agent, False
-        briefing = await agent.role.before_step(agent) if goes_on() else None
+        briefing = await agent.role.before_step(agent) if not agent.stop_reason else None
         if not briefing and goes_on():
             briefing = await start_again(agent)
         if briefing or goes_on():

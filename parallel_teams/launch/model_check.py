@@ -7,8 +7,9 @@ __all__ = ['INSTRUCTION', 'FILLER', 'SAY_CODES', 'LOOK', 'COLOURS', 'PROMPTS', '
            'SMALL_WINDOW', 'Say', 'MAX_COST', 'get_code', 'report', 'picture', 'Failed', 'Unanswered', 'Watched',
            'has_reasoning', 'Checks', 'line', 'run_checks', 'cached_share', 'rate_limits', 'check_live']
 
-# %% ../../nbs/19_launch/09_model_check.ipynb #be8f4ee2
+# %% ../../nbs/19_launch/09_model_check.ipynb #6a89b685
 import asyncio
+import math
 import struct
 import tempfile
 import zlib
@@ -315,7 +316,8 @@ async def _check(profile: Profile, max_cost: float | None, say: Say) -> bool:
         )
         say(Message(f"Trying {profile.model} with about ten requests, {limit}."))
         passed = await _try_model(model, settings, say)
-    cost = f"{'' if passed else 'at most '}${max(0, sum(charges)):.4f}"
+    spent = max(0, sum(charges))
+    cost = f"${spent:.4f}" if passed else f"at most ${math.ceil(spent * 1e4) / 1e4:.4f}"
     say(Message("Rate limits: ", rate_limits(model.rate_limits)))
     say(Message("Cost: ", cost if priced else "unknown"))
     return passed

@@ -158,7 +158,9 @@ def record_of(
             n: tuning_of(settings, arm.model) for n, arm in enumerate(settings.arms) if arm.model
         },
         team_tools={
-            protocol.name: sorted({f.__name__ for role in protocol.roles for f in role.tools})
+            protocol.name: sorted(
+                {f.__name__ for role in protocol.roles for f in role.tools_for(task)}
+            )
             for protocol in team_protocols(settings)
         },
     )

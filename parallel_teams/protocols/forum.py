@@ -9,7 +9,7 @@ __all__ = ['PROMPT', 'After', 'PROTOCOL', 'post', 'list_titles', 'list_posts', '
 # %% ../../nbs/08_forum/14_forum_protocol.ipynb #b87ddc0c
 import asyncio
 from collections.abc import Callable, Container, Iterator
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
 
@@ -141,6 +141,8 @@ async def merge(agent: Agent, id: int) -> str:
 
 class Merging(Protocol):
     """A protocol with a tool called `merge`."""
+
+    shares_files: ClassVar[bool] = True
 
     def tools_for(self, task: Task) -> tuple[Callable[..., Any], ...]:
         if can_pass_files(task) and all(each.__name__ != "merge" for each in task.tools):

@@ -52,7 +52,9 @@ def report(agent: Agent, body: _Text) -> str:
     """Report to the orchestrator, when you have finished a brief. Its verified score is added."""
     team, receipt = agent.team, agent.team.journal.unanswered(agent.number)
     since = receipt.seconds if receipt else 0
-    score = queries.best_score_since(team.store, team.task.direction, agent.number, since)
+    score = None  # final scores, from before a resume, were never meant for the agents
+    if team.task.feedback == "live":
+        score = queries.best_score_since(team.store, team.task.direction, agent.number, since)
     agent.send(0, body, score=score)
     if agent.team.members[0].has_left:
         agent.dismiss()
@@ -107,10 +109,12 @@ async def wait(agent: Agent) -> str:
 # %% ../../nbs/08_forum/17_orchestrated.ipynb #7f5e5a68
 class Worker(Protocol):
     async def before_step(self, agent: Agent) -> Briefing | None:
-        ended = ending(agent)
-        if ended and _briefs(agent):
+        ended, receipt = ending(agent), agent.team.journal.unanswered(agent.number)
+        if ended and receipt and receipt.step < ended.step:
             report(agent, ended.notes or "I have finished, and have no notes.")
-        if _briefs(agent) or agent.why_stop() or not await _stand_by(agent):
+        if agent.why_stop() or (receipt and not ended):
+            return None
+        if not _briefs(agent) and not await _stand_by(agent):
             return None
         if ended:
             return Briefing(f"{await fresh_start(agent)}\n\n{self.orders(agent)}", fresh=True)

@@ -31,9 +31,8 @@ from ..util.files import FileRefused
 # %% ../../nbs/08_forum/19_rounds.ipynb #e47f6c85
 PROMPT = """\
 You work in short rounds, each from a fresh context with a brief from an advisor. Carry out that \
-one experiment, and leave other ideas for your notes. Submit it with a note, even if it fails, so \
-that nobody repeats it. Then call done. Make several calls in one reply where you can. Each round \
-sets your workspace anew, so keep scripts for later in $TMPDIR."""
+one experiment, and leave other ideas for your notes. Then call done. Make several calls in one \
+reply where you can."""
 
 # %% ../../nbs/08_forum/19_rounds.ipynb #28330569
 async def _wind_up(agent: Agent) -> None:
@@ -46,11 +45,13 @@ async def _wind_up(agent: Agent) -> None:
 def _was_idle(agent: Agent, assignment: AssignmentRow) -> bool:
     team = agent.team
     end = contexts.end_of(team.store, assignment)
-    if not end or end.event != "done":
+    if not end or end.step >= assignment.step + team.options.round_steps - 1:
+        return False
+    if contexts.tools_called(team.store, assignment, end) & {f.__name__ for f in team.task.tools}:
         return False
     start = pack_files(files_of(team, team.store.submission(assignment.start or 0)))[0]
     made = contexts.made_in(team.store, assignment, end)
-    return all(json.loads(row.files) in ({}, json.loads(start)) for row in made)
+    return all(json.loads(row.files) == json.loads(start) for row in made)
 
 
 def _has_given_up(agent: Agent) -> bool:
@@ -97,7 +98,8 @@ async def _begin(agent: Agent, assignment: AssignmentRow) -> Briefing:
     merged = await _merged(agent, assignment)
     mark_beginning(agent)
     brief = team.prompts.say("brief", brief=assignment.brief)
-    return Briefing(paragraphs(start, merged, _notes(agent, assignment), brief), fresh=True)
+    files = team.prompts.say("round.files") if can_pass_files(team.task) else ""
+    return Briefing(paragraphs(start, merged, _notes(agent, assignment), brief, files), fresh=True)
 
 # %% ../../nbs/08_forum/19_rounds.ipynb #6f733ecb
 class Rounds(Protocol):
@@ -113,16 +115,18 @@ class Rounds(Protocol):
         return agent.team.prompts.say("brief", brief=current.brief) if current else ""
 
     async def before_step(self, agent: Agent) -> Briefing | None:
-        if current := current_round(agent):
-            began = contexts.last_context(agent.team.store, agent.number, "began")
-            if not began or began.step < current.step:
-                return await _begin(agent, current)
-            if not ending(agent) and self.steps_left(agent):
-                return None
+        current = current_round(agent)
+        began = contexts.last_context(agent.team.store, agent.number, "began")
+        if current and (not began or began.step < current.step):
+            return None if agent.why_stop() else await _begin(agent, current)
+        if current and self.steps_left(agent) and not ending(agent):
+            return None
+        if current and agent.why_stop() not in (StopReason.MINUTES, StopReason.BEST_POSSIBLE):
             await _wind_up(agent)
-            if _has_given_up(agent):
-                agent.stop_reason = StopReason.DONE
-        if agent.stop_reason or agent.why_stop():
+        if agent.why_stop():
+            return None
+        if _has_given_up(agent):
+            agent.stop_reason = StopReason.DONE
             return None
         return await _begin(agent, await next_round(agent))
 

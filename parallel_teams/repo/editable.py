@@ -140,6 +140,12 @@ class ChangeReader:
         except FileRefused:  # the submission is about to be refused for it
             return LeftOut(fixed)
 
+    def undo_left_out(self, workspace: Path) -> Overlay:
+        found = self._differences(workspace)
+        touched = self._checkout.files.intersection([*found.changed, *found.removed])
+        fixed = touched.difference(self.editable.taken(touched))
+        return Overlay(freeze(self.start, fixed, any_name=True))
+
     def overlay(self, workspace: Path, submission: Files) -> Overlay:
         """A change includes its deletions, so the workspace's own changes always go."""
         theirs = Overlay.unpacked(submission)

@@ -133,6 +133,9 @@ class RepoTask(Task):
     def overlay(self, workspace: Path, submission: Files, exact: bool) -> Overlay:
         return self._reader.overlay(workspace, submission)
 
+    def undo_left_out(self, workspace: Path) -> Overlay:
+        return self._reader.undo_left_out(workspace)
+
     def starting_files(self, init: Callable[[Path], None], warm: Overlay) -> Files:
         return self._reader.packed({p: warm.files[p] for p in self.taken(warm.files)}, warm.removed)
 

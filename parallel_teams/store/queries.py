@@ -194,6 +194,9 @@ def parents(store: Store, agent: int) -> list[int | None]:
         0) ORDER BY rowid"""
     rows = store.rows(query, [agent])
     base = next((id for via, id in rows if via != "merge"), None)
+    if not rows:  # a run from before format 4 has only its submissions
+        query = "SELECT max(id) FROM submissions WHERE agent = ? AND files != '{}'"
+        base = store.rows(query, [agent])[0][0]
     return [base, *(id for via, id in rows if via == "merge")]
 
 

@@ -42,7 +42,8 @@ async def _usable(team: Team, id: int) -> int:
     row = team.store.submission(min(id, sys.maxsize))
     if not row or row.files == "{}":
         raise Invalid(f"There is no submission {id} with files.")
-    if row.score is not None and not await team.handover.passes(row):
+    rejected = team.scoreboard.standings.rejection_of(row.files)
+    if rejected or (row.score is not None and not await team.handover.passes(row)):
         raise Invalid(f"Submission {id} does not pass the audit.")
     return id
 

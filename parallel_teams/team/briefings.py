@@ -27,8 +27,8 @@ from parallel_teams.team.changes import (
     files_of,
     replace_files,
 )
+from .ledger import file_names
 from .toolbox import feedback_of
-from ..util.errors import listed
 from ..util.files import FileRefused, Files
 from ..util.output import cut_middle
 from ..verdicts import Verdict, beats
@@ -103,20 +103,20 @@ async def _present(agent: Agent) -> Files:
     return {}
 
 
-async def unsubmitted(agent: Agent) -> list[str]:
-    """The paths that it has changed since."""
+async def unsubmitted(agent: Agent) -> list[str] | None:
+    """The paths that it has changed since, or None if its files could not be submitted."""
     files = await _present(agent)
-    return changed_paths(files_of(agent.team, held_submission(agent)), files) if files else []
+    return changed_paths(files_of(agent.team, held_submission(agent)), files) if files else None
 
 
 async def state_of_files(agent: Agent) -> str:
     if not can_pass_files(agent.team.task) or not agent.role.submits:
         return ""
-    say, held = agent.team.prompts.say, held_submission(agent)
+    say, held, paths = agent.team.prompts.say, held_submission(agent), await unsubmitted(agent)
     which = f"submission {held.id}" if held else "the starting files"
-    if paths := await unsubmitted(agent):
-        return say("files.changed", which=which, files=listed(paths))
-    return say("files.submitted", which=which)
+    if paths:
+        return say("files.changed", which=which, files=file_names(paths))
+    return "" if paths is None else say("files.submitted", which=which)
 
 
 def own_ledger(agent: Agent) -> str:
@@ -138,7 +138,7 @@ async def start_from(agent: Agent, row: SubmissionRow | None, stored: Files | No
     if not can_pass_files(team.task) or not (row or team.scoreboard.starter):
         return say("start.own")
     try:
-        done = await replace_files(agent, files_of(team, row), stored=stored)
+        done = await replace_files(agent, files_of(team, row), stored=stored, anew=True)
     except FileRefused as why:
         return f"{say('start.own')} They could not be replaced: {why}"
     agent.record_with_next(agent.took("start", row.id if row else None))
@@ -177,7 +177,7 @@ async def fresh_start(agent: Agent) -> str:
     team, score, best = agent.team, _standing(agent), None
     if can_pass_files(team.task) and agent.role.submits:
         own = team.store.best(team.task.direction, agent.number)
-        best = await team.handover.best() if "merge" in agent.tools else own
+        best = await team.handover.best() if agent.role.shares_files else own
     start = await start_from(agent, best) if best else team.prompts.say("start.own")
     if best and beats(best.score, score, team.task.direction):
         score = best.score

@@ -6,15 +6,15 @@
 __all__ = ['MAX_DIFF', 'MAX_COMPARED', 'can_pass_files', 'files_of', 'side_by_side', 'changed_paths', 'diff', 'diff_of',
            'replace_files', 'Merged', 'three_way', 'merge_into']
 
-# %% ../../nbs/08_forum/10_changes.ipynb #cc38d2f5
+# %% ../../nbs/08_forum/10_changes.ipynb #bdc77df6
 import asyncio
-import difflib
 import re
+import stat
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import islice
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from ..store import queries
@@ -22,8 +22,17 @@ from ..store.rows import SubmissionRow
 from ..task import ATTACHMENTS, Task
 from .agent import Agent, Team
 from ..util.errors import printable
-from ..util.files import File, FileRefused, Files, Overlay, freeze, write_files
-from ..util.git import merge_file
+from parallel_teams.util.files import (
+    File,
+    FileRefused,
+    Files,
+    Overlay,
+    describe,
+    freeze,
+    move_entry,
+    write_files,
+)
+from ..util.git import hunks, merge_file
 
 # %% ../../nbs/08_forum/10_changes.ipynb #f813f5b1
 def can_pass_files(task: Task) -> bool:
@@ -62,12 +71,12 @@ _DEFINITION = re.compile(r"\s*(pub |export |async )*(def|class|fn|func|function)
 
 def _located(line: str, before: list[str]) -> str:
     """A hunk's head, with the definition that it is in."""
-    if not (head := re.match(r"@@ -(\d+)", line)):
+    if not (head := re.match(r"@@ -(\d+).*? @@", line)):
         return line
     above = (
         each for each in reversed(before[: max(0, int(head[1]) - 1)]) if _DEFINITION.match(each)
     )
-    return f"{line} {next(above, '').strip()[:80]}".strip()
+    return f"{head[0]} {next(above, '').strip()[:80]}".strip()
 
 
 def _file_diff(path: str, before: File | None, after: File | None) -> str:
@@ -80,9 +89,12 @@ def _file_diff(path: str, before: File | None, after: File | None) -> str:
     if b"\0" in old + new or max(len(old), len(new)) > MAX_COMPARED:
         return f"--- {name} differs, and has {len(new):,} bytes"
     was, now = (each.decode(errors="replace").splitlines() for each in (old, new))
-    lines = islice(difflib.unified_diff(was, now, n=2, lineterm=""), 2, None)
-    hunks = [_located(line, was) if n < 500 else line for n, line in enumerate(lines)]
-    return "\n".join([f"--- {name}" + ("" if before else " is new"), *hunks])
+    if len(was) <= 1 or len(now) <= 1:  # nothing to line up
+        lines = [*(f"-{line}" for line in was), *(f"+{line}" for line in now)]
+    else:
+        lines = hunks(old, new).decode(errors="replace").splitlines()
+        lines[:500] = (_located(line, was) for line in lines[:500])
+    return "\n".join([f"--- {name}" + ("" if before else " is new"), *lines])
 
 
 def _cut(part: str, limit: int) -> str:
@@ -106,12 +118,26 @@ async def diff_of(task: Task, before: Files, after: Files, limit: int = MAX_DIFF
     old, new = await asyncio.to_thread(side_by_side, task, before, after)
     return await asyncio.to_thread(diff, old, new, limit)
 
-# %% ../../nbs/08_forum/10_changes.ipynb #8f2551a9
+# %% ../../nbs/08_forum/10_changes.ipynb #e7f7ff75
+def _make_room(workspace: Path, aside: str) -> None:
+    """An agent may have made a file or a link where our folder goes."""
+    with suppress(FileRefused):
+        if not stat.S_ISDIR(describe(workspace, ATTACHMENTS)[0]):
+            move_entry(workspace, ATTACHMENTS, meanwhile := f".{time.time_ns()}")
+            move_entry(workspace, meanwhile, f"{aside}/{ATTACHMENTS}")
+
+
 def _lay(overlay: Overlay, workspace: Path, aside: str, known: Files) -> bool:
-    own = dict[str, File]()
-    for path in (*overlay.files, *overlay.removed):
-        with suppress(FileRefused):
+    own, moved = dict[str, File](), False
+    _make_room(workspace, aside)
+    for path in (*overlay.removed, *overlay.files):
+        try:
             own |= freeze(workspace, [path], any_name=True)
+        except FileRefused:
+            with suppress(FileRefused):  # it is not there
+                describe(workspace, path)
+                move_entry(workspace, path, f"{aside}/{path}")
+                moved = True
     lost = {
         f"{aside}/{path}": file
         for path, file in own.items()
@@ -119,7 +145,7 @@ def _lay(overlay: Overlay, workspace: Path, aside: str, known: Files) -> bool:
     }
     write_files(workspace, lost)
     overlay.lay_on(workspace)
-    return bool(lost)
+    return moved or bool(lost)
 
 
 async def replace_files(
@@ -128,13 +154,20 @@ async def replace_files(
     label: str = "before",
     exact: bool = True,
     stored: Files | None = None,
+    anew: bool = False,
 ) -> dict[str, Any]:
-    """Give an agent a submission. It needs no copy of its files that are in `stored`, another."""
+    """Give an agent a submission. It needs no copy of its files that are in `stored`, another.
+
+    `anew` also undoes its changes to files that are not submitted, such as the benchmark.
+    """
     task, workspace = agent.team.task, agent.workspace
     aside = f"{ATTACHMENTS}/{label}-at-step-{agent.step}"
 
     def replace() -> dict[str, Any]:
         overlay = task.overlay(workspace, files, exact)
+        if anew:
+            put_back = task.undo_left_out(workspace).files
+            overlay = Overlay({**put_back, **overlay.files}, overlay.removed)
         known = side_by_side(task, stored, files)[0] if stored else {}
         saved = {"your_old_files": aside} if _lay(overlay, workspace, aside, known) else {}
         return {"files": list(map(printable, overlay.files)), **saved}
@@ -151,11 +184,16 @@ class Merged:
     unmerged: dict[str, File] = field(default_factory=dict)
 
 
-def three_way(start: Files, base: Files, ours: Files, theirs: Files) -> Merged:
+def _clashes(path: str, files: Files) -> bool:
+    above = map(str, PurePosixPath(path).parents)
+    return any(each in files for each in above) or any(p.startswith(f"{path}/") for p in files)
+
+
+def three_way(base: Files, ours: Files, theirs: Files) -> Merged:
     merged = Merged(dict(ours))
     for path in changed_paths(ours, theirs):
         old, own, other = base.get(path), ours.get(path), theirs.get(path)
-        if own in (old, start.get(path)):
+        if own == old:
             merged.files.pop(path, None)
             merged.files.update({path: other} if other else {})
         elif other == old:
@@ -168,6 +206,11 @@ def three_way(start: Files, base: Files, ours: Files, theirs: Files) -> Merged:
         else:
             merged.conflicts.append(path)
             merged.unmerged.update({path: other} if other else {})
+    kept = {path: file for path, file in merged.files.items() if path in ours}
+    for path in sorted(merged.files.keys() - kept.keys()):
+        if _clashes(path, kept):
+            merged.conflicts.append(path)
+            merged.unmerged[path] = merged.files.pop(path)
     return merged
 
 # %% ../../nbs/08_forum/10_changes.ipynb #72a99ae1
@@ -203,13 +246,17 @@ async def merge_into(
     team, store, task = agent.team, agent.team.store, agent.team.task
     line = queries.ancestors(store, parents)
     common = max(line & queries.ancestors(store, [row.id]), default=0)
-    start, base, other = (files_of(team, each) for each in (None, store.submission(common), row))
-
+    rows = None, row, store.submission(common), *(store.submission(id or 0) for id in parents)
+    sides = [files_of(team, each) for each in rows]
     own = await asyncio.to_thread(task.present, agent.workspace)
 
     def merge() -> tuple[Merged, list[str], Files]:
-        *earlier, ours, theirs = side_by_side(task, start, base, own, other)
-        merged = three_way(earlier[0], earlier[1], ours, theirs)
+        ours, start, theirs, base, *held = side_by_side(task, own, *sides)
+        for path in {path for each in held for path in changed_paths(each, ours)}:
+            if ours.get(path) == start.get(path):
+                base.pop(path, None)
+                base.update({path: start[path]} if path in start else {})
+        merged = three_way(base, ours, theirs)
         changed = changed_paths(ours, merged.files)
         return merged, changed, _as_submission(task, own, ours, merged.files)
 

@@ -134,8 +134,10 @@ TEXTS = {
     "round.plain": "Choose one promising change of your own, try it, and submit it.",
     "round.merged": "Submission {id} has been merged into your files. {outcome}",
     "round.notes": "The notes of earlier rounds on this line of work, the newest last:\n{notes}",
-    "round.last_step": "[This is the round's last step. Call submit if you have changed anything, "
-    "and call done with your notes, both in this reply.]",
+    "round.files": "Submit the experiment with a note, even if it fails, so that nobody repeats "
+    "it. Each round sets your workspace anew, so keep scripts for later in $TMPDIR.",
+    "round.last_step": "[This is the round's last step. End this reply's calls with done, and "
+    "your notes.]",
     "round.unfinished": "left unsubmitted at the end of a round",
     "advisor": "You direct the search of a team on the task below. One of its workers is free. "
     "Call assign once, to give it one concrete experiment that fits in {steps} steps. It must "

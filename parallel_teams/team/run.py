@@ -28,11 +28,11 @@ from ..settings.options import Options
 from ..settings.protocols import as_played
 from ..settings.teams import Limits, TeamSpec
 from ..status import AT_CUT, HELD, Ending, Status, Stop, StopReason, team_ending
-from ..store import queries
+from ..store import contexts, queries
 from ..store.database import Store
 from ..store.rows import EventRow, ExitRow, HeardRow, SupersededRow
 from ..task import Task
-from .agent import Agent, Consult, Harness, Team
+from .agent import Agent, Consult, Harness, Team, Usage
 from .forum import Forum, Journal
 from .handover import HandOver
 from .ledger import Ledger
@@ -206,6 +206,11 @@ def _restore_agents(team: Team, folder: Path, context: RunContext, notice: str) 
         team.members.append(agent := Agent(n, team, *own, step=step))
         if move and n not in used:
             team.store.append(agent.took("start", move.submission or None))
+    for call in contexts.advice_after(team.store, {n: each.steps for n, each in used.items()}):
+        usage = Usage(
+            call.input_tokens, call.output_tokens, cost=call.cost, reserved=call.cost or 0
+        )
+        team.members[call.agent].overhead += usage
 
 
 def seat_use(spec: TeamSpec, agent: int, used: Mapping[int, queries.Used]) -> queries.Used:

@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['MAX_BYTES', 'MAX_ENTRIES', 'MAX_DEPTH', 'Files', 'MAX_WALK_DEPTH', 'MAX_PATH_BYTES', 'MOVED_OR_LOCKED', 'Skip',
-           'REMOVED', 'File', 'FileRefused', 'relative', 'write_files', 'remove_files', 'freeze', 'describe',
-           'walk_tree', 'list_tree', 'Overlay', 'remove_tree']
+           'REMOVED', 'File', 'FileRefused', 'relative', 'write_files', 'move_entry', 'remove_files', 'freeze',
+           'describe', 'walk_tree', 'list_tree', 'Overlay', 'remove_tree']
 
 # %% ../../nbs/01_util/05_files.ipynb #7e9e3324
 import errno
@@ -94,6 +94,12 @@ def write_files(root: Path, files: Files) -> None:
             mode = 0o755 if file.executable else 0o644
             with os.fdopen(os.open(name, flags, mode, dir_fd=parent), "wb") as stream:
                 stream.write(file.content)
+
+
+def move_entry(root: Path, path: str, target: str) -> None:
+    """Rename a file, a folder or a link, without opening it."""
+    with _entry(root, path) as (parent, name), _entry(root, target, create=True) as (to, new):
+        os.rename(name, new, src_dir_fd=parent, dst_dir_fd=to)
 
 
 def remove_files(root: Path, paths: Iterable[str]) -> None:

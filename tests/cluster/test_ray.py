@@ -93,6 +93,15 @@ def test_a_temp_folder_outlasts_a_cut_on_the_nodes(cluster, server, task):
     assert not list(run.path.glob("teams/*/agents/*.tmp"))
 
 
+def test_rounds_are_advised_and_recorded_on_the_nodes(cluster, server, task):
+    server.script = lambda r: [call("submit", answer=str(len(server.requests))), call("done")]
+    advisor = server.settings | {"model": "hosted_vllm/wise", "price": (1e5, 0)}
+    given = {"teams": 2, "team_size": 2, "max_steps": 2, "price": (1e4, 0), "max_cost": 10**5}
+    run = server.run(task, protocol="rounds", advisor=advisor, ray_address="auto", **given)
+    assert run.rounds.select("advised", "ending", "cost").rows() == [(True, "done", 11)] * 8
+    assert run.rounds["start"].count() >= 4
+
+
 def test_models_caps_hints_and_a_warm_start_reach_the_nodes(cluster, server, task):
     def script(request):
         if request.step == 1 and request.body["model"] == "cheap":

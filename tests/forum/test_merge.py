@@ -9,7 +9,7 @@ from repos import SOLVER, make_repo, rehearse, solver_task
 
 import parallel_teams as pt
 from parallel_teams.protocols import forum, verified
-from parallel_teams.team.changes import three_way
+from parallel_teams.team.changes import diff, three_way
 from parallel_teams.team.prompts import Prompts
 from parallel_teams.team.toolbox import toolbox
 from parallel_teams.util.files import File
@@ -85,8 +85,29 @@ def test_a_merge_never_drops_a_line_that_one_side_wrote():
     for _ in range(40):
         base = dict.fromkeys("pq", File(LINES.encode()))
         ours, theirs = edited(base, "ours"), edited(base, "theirs")
-        merged = three_way(base, base, ours, theirs)
+        merged = three_way(base, ours, theirs)
         assert written(ours, theirs) <= written(merged.files, merged.unmerged)
+
+
+def test_a_submitted_revert_stays_and_a_file_cannot_take_a_folders_place():
+    async def script(first, second):
+        await second("merge", id=await share(first, "sed -i s/a/A/ src/text"))
+        await second("bash", command="sed -i s/A/a/ src/text; mkdir src/m; echo > src/m/x")
+        await second("submit")
+        told = await second("merge", id=await share(first, "sed -i s/g/G/ src/text; echo > src/m"))
+        assert "You keep your src/m." in told
+        assert await text_of(second) == "abcdefG"
+
+    rehearse(TEXT, script, forum.PROTOCOL, 2)
+
+
+def test_a_diff_names_the_definition_and_takes_a_long_column_of_numbers():
+    code = b"class A:\n    def f(self):\n" + b"        x = 1\n" * 5 + b"        return x\n"
+    assert "@@ def f(self):" in diff({"a": File(code)}, {"a": File(code[:-2] + b"y\n")})
+    rng = random.Random(0)
+    before = [b"%d\n" % rng.randrange(128) for _ in range(40_000)]
+    after = [line if n % 10 else b"7\n" for n, line in enumerate(before)]
+    assert diff(*({"a": File(b"".join(each))} for each in (before, after))).endswith("more lines]")
 
 
 def test_a_post_carries_the_best_of_its_time_and_nothing_if_there_was_none():

@@ -98,7 +98,8 @@ def test_adopting_never_writes_through_a_link(tmp_path):
         await author("submit", answer="7")
         await author("publish", title="t", body="b")
         (adopter.agent.workspace / "answer.json").symlink_to(outside)
-        assert "your_old_files" not in await adopter("adopt", id=1, difference="d")
+        await adopter("adopt", id=1, difference="d")
+        assert (adopter.agent.workspace / "forum/before-1-at-step-0/answer.json").is_symlink()
         assert (adopter.agent.workspace / "answer.json").read_text() == "7"
 
     assert outside.read_text() == "kept"
@@ -178,6 +179,29 @@ def test_a_report_has_its_own_experiments_score_and_the_lead_knows_what_is_left(
     assert "scores 9" in fresh.last
 
 
+def test_a_brief_that_comes_as_a_context_ends_is_shown_in_the_next(server):
+    def script(request):
+        if request.agent:
+            return [call("report", body="Did it."), call("done"), WAIT]
+        return [call("assign", worker=1, brief=f"brief {request.step}"), WAIT]
+
+    server.script = script
+    server.run(count_task(), protocol="orchestrated", team_size=2, max_steps=3)
+    seen = [re.findall(r"brief \d", request.text) for request in server.requests if request.agent]
+    assert seen == [["brief 1"], ["brief 2"], ["brief 3"]]
+
+
+@pytest.mark.slow
+def test_a_report_after_a_resume_has_no_final_score(server):
+    write, report = call("bash", command="echo 731942 > answer.json"), call("report", body="ok")
+    orchestrate(server, [call("assign", worker=1, brief="go"), WAIT], [write] * 3 + [report])
+    task = count_task(feedback="final")
+    run = server.run(task, protocol="orchestrated", team_size=2, max_steps=3)
+    told = " ".join(results(pt.resume(run, max_steps=6, progress=False)))
+    assert '"body": "ok"' in told
+    assert "731942" not in told
+
+
 @pytest.mark.slow
 def test_an_orchestrator_that_is_refused_for_good_is_no_sample(server):
     orchestrate(server, [Fault(400, "filtered")], [WAIT])
@@ -202,7 +226,7 @@ def test_an_assignment_goes_to_a_living_worker_only():
 def test_a_brief_survives_a_kill_and_is_delivered_once(server):
     hang = call("bash", command="sleep 60")
     lead = [call("assign", worker=1, brief="the brief"), WAIT, WAIT, call("bash", command="true")]
-    orchestrate(server, lead, [hang, *WORK])
+    orchestrate(server, lead, [hang, *WORK[1:]])
     run = pt.start(
         count_task(), protocol="orchestrated", team_size=2, max_steps=6, **server.settings
     )
@@ -210,7 +234,7 @@ def test_a_brief_survives_a_kill_and_is_delivered_once(server):
     os.kill(run.pid, signal.SIGKILL)
     until(lambda: run.status == "dead")
     assert pt.resume(run, progress=False).status == "finished"
-    assert sum("the brief" in text for text in results(run, agent=1)) == 1
+    assert json.dumps(run.transcript(0, 1)).count("the brief") == 1
     assert '"body": "five"' in results(run)[2]
 
 

@@ -2,16 +2,19 @@
 
 import itertools
 import os
+import random
 import re
 import signal
 import threading
+import time
 
 import polars as pl
 import pytest
-from helpers import Fault, ScriptedServer, call, count_task, hill_task, search_here, until
+from helpers import Fault, ScriptedServer, call, count_task, hill_task, results, search_here, until
 from repos import SOLVER, make_repo, solver_task
 
 import parallel_teams as pt
+from parallel_teams.launch.resume import restart
 from parallel_teams.util.errors import SetupError
 
 DONE = call("done", notes="Go higher.")
@@ -119,8 +122,9 @@ def test_an_unusable_reply_costs_one_retry_and_then_a_plain_brief(server, task, 
     assert "Fine." in second
 
 
-def test_an_advisors_refused_key_stops_the_run_for_a_resume(server, task):
-    server.advise = lambda request: Fault(401, "Incorrect API key")
+@pytest.mark.parametrize("fault", [Fault(401, "Bad key"), Fault(429, "insufficient_quota")])
+def test_an_advisors_refused_key_or_empty_account_stops_the_run(server, task, fault):
+    server.advise = lambda request: fault
     run = server.run(task, protocol="rounds", max_steps=2)
     assert (run.status, server.requests) == ("failed", [])
 
@@ -136,6 +140,43 @@ def test_a_seat_stops_after_two_idle_rounds_and_not_after_failed_experiments(ser
     run = server.run(task, protocol="rounds", max_steps=50)
     assert run.agents.select("steps", "stop_reason").row(0) == (6, "done")
     assert (run.status, len(server.advice)) == ("finished", 6)
+
+
+def test_a_seat_that_uses_its_rounds_or_plays_a_game_is_not_idle(server, task):
+    def move(agent):
+        """Play."""
+
+    server.play(call("bash", command="true"), DONE)
+    assert server.run(task, protocol="rounds", round_steps=2, max_steps=6).agents["steps"][0] == 6
+    server.play([call("move"), DONE])
+    run = server.run(count_task(interactive=True, tools=[move]), protocol="rounds", max_steps=4)
+    assert run.agents["steps"][0] == 4
+    assert "submit" not in server.requests[-1].text.lower()
+
+
+def test_a_round_that_ends_at_a_limit_is_scored(server, task):
+    server.play([call("bash", command="echo 9 > answer.json"), DONE])
+    assert server.run(task, protocol="rounds", max_agent_tokens=100).best.score == 9
+
+
+def test_links_and_junk_do_not_reach_the_next_round(server):
+    commands = iter(["echo > junk; ln -s a link; echo > forum", "ls . forum/*"])
+    server.script = lambda request: [call("bash", command=next(commands)), call("submit"), DONE]
+    task = count_task(verify=lambda submission: 1, submit=".", workspace={"a": "a"})
+    run = server.run(task, protocol="rounds", max_steps=2)
+    assert run.submissions["status"].to_list() == ["invalid", "valid"]
+    listing = results(run)[-3].split()
+    assert listing[:7] == [".:", "a", "forum", "forum/before-at-step-1:", "forum", "junk", "link"]
+
+
+@pytest.mark.slow
+def test_advice_that_a_cap_cut_off_is_used_and_counted_after_a_resume(server, task):
+    given = {"protocol": "rounds", "max_steps": 1, "price": (0, 1e4), "max_tokens": 20}
+    run = server.run(task, max_cost=0.7, **given)
+    assert (len(server.advice), len(server.requests)) == (1, 0)
+    run = pt.resume(run, max_cost=5, progress=False)
+    assert len(server.advice) == 1
+    assert run.teams.select("cost", "unsettled_cost").row(0) == (pytest.approx(0.4), 0)
 
 
 def test_an_advisor_has_a_model_of_its_own_and_a_hint_reaches_everyone(server, task):
@@ -232,6 +273,33 @@ def test_a_kill_repeats_neither_the_advice_nor_the_round(server, task):
     assert server.requests[4].messages[:2] == server.requests[3].messages
 
 
+@pytest.mark.chaos
+def test_kills_at_any_point_leave_whole_rounds_and_all_of_the_money(server, task):
+    rng = random.Random(0)
+
+    def script(request):
+        write = call("bash", command=f"echo {len(server.requests)} > answer.json")
+        return rng.choice([write, call("submit"), [write, DONE], [write, call("submit"), DONE]])
+
+    server.script = script
+    given = {"team_size": 3, "round_steps": 3, "max_steps": 60, "price": (1e4, 0)}
+    run = pt.start(task, protocol="rounds", **given | server.settings)
+    for steps in range(15, 150, 25):
+        until(lambda: len(server.requests) >= steps or run.status == "finished")  # noqa: B023
+        time.sleep(rng.uniform(0, 0.02))
+        if run.status == "running":
+            os.kill(run.pid, signal.SIGKILL)
+            until(lambda: run.status == "dead")
+            restart(run)
+    assert run.wait(progress=False).status == "finished"
+    assert run.rounds["steps"].sum() == len(run.steps) >= 140
+    assert run.rounds["steps"].max() <= 3
+    assert run.rounds["brief"].is_unique().all()
+    assert all(request.text.count("Try idea") == 1 for request in server.requests)
+    (cost, unsettled), calls = run.teams.select("cost", "unsettled_cost").row(0), len(server.advice)
+    assert cost <= len(server.requests) + calls <= cost + unsettled + 1e-6
+
+
 @pytest.mark.slow
 def test_a_tournament_of_rounds_tells_the_outcome_and_briefs_its_newcomer(server, task):
     rising(server)
@@ -267,11 +335,22 @@ def test_an_advisor_merges_two_lines_of_a_repository(server):
 
 
 @pytest.mark.slow
+def test_a_change_to_the_benchmark_does_not_reach_the_next_round(server):
+    first = f"echo 'print(0)' > bench.py; rm tests/test_solver.py; sed -i s/10/9/ {SOURCE}"
+    commands = iter([first, "python bench.py; ls tests/*.py"])
+    server.script = lambda request: [call("bash", command=next(commands)), DONE]
+    run = server.run(solver_task(make_repo()), protocol="rounds", max_steps=2)
+    assert "9\ntests/test_solver.py" in results(run)[-2]
+
+
+@pytest.mark.slow
 def test_a_best_that_fails_the_audit_is_not_handed_over(server):
     files = SOLVER | {
         "held.py": "import solver\nprint(solver.solve(5) if solver.COST < 3 else solver.COST)\n"
     }
-    costs = iter([("10", "8"), ("8", "1"), ("8", "7")])
+    costs = iter([("10", "8"), ("8", "1"), ("8", "1"), ("8", "7")])
+    starts = iter([{}, {}, {}, {"start": 3}, {}])
+    server.advise = lambda request: call("assign", brief="Go.", **next(starts))
 
     def script(request):
         old, new = (f"COST = {each}" for each in next(costs))
@@ -279,7 +358,9 @@ def test_a_best_that_fails_the_audit_is_not_handed_over(server):
 
     server.script = script
     task = solver_task(make_repo(files), holdout="python held.py", hidden="held.py")
-    run = server.run(task, protocol="rounds", max_steps=3)
-    assert "submission 1, which scores 8" in openings(server)[2]
+    run = server.run(task, protocol="rounds", max_steps=4)
+    assert all("submission 1, which scores 8" in text for text in openings(server)[1:])
+    assert "3, from 1, in src/solver/__init__.py: rejected" in server.advice[4].last
+    assert "Submission 3 does not pass the audit" in server.advice[4].last
     assert "2, from 1, in src/solver/__init__.py: rejected" in server.advice[2].last
     assert run.best.score == 7

@@ -35,7 +35,8 @@ def test_a_hint_is_heard_once_survives_a_compaction_and_marks_its_team(server, t
     run = server.run(task, teams=3, max_steps=4, max_live_agents=1, out="run")
     assert run.hints.select("team", "text", "heard_by").rows() == [(1, text, 1)]
     assert run.teams.select("hinted", "score").rows() == [(False, 1), (True, 7), (False, 1)]
-    assert any("Try {seven}.\nReally." in each for each in results(run, 1))
+    (note,) = (each for each in results(run, 1) if "were dropped" in each)
+    assert note.count(text) == 1
 
     assert sorted(pt.selection_curve(run.teams, [1])["arm"]) == ["solo", "solo, hinted"]
     advice = pt.recommend(run.teams, 2)
