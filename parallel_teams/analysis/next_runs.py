@@ -8,8 +8,8 @@ __all__ = ['Arms', 'MIN_POOL', 'CONFIDENT', 'limits_of', 'limits_text', 'PoolArm
 
 # %% ../../nbs/17_analysis/09_next_runs.ipynb #b0f8cf60
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
 
 import numpy as np
 import polars as pl
@@ -59,11 +59,14 @@ Arms = list[dict[str, Any]]
 class PoolArms(AdvisedArms):
     """`samples` has the run folder and the number of each of the pool's teams, the best first."""
 
-    def __init__(self, arms: Arms, pool: Pool) -> None:
-        super().__init__(arms, _defaults(pool))
-        self.samples: list[tuple[str, int]] = []
+    samples: Sequence[tuple[str, int]] = ()
+
+    @classmethod
+    def of(cls, arms: Arms, pool: Pool) -> Self:
+        made = cls(arms, _defaults(pool))
         if "folder" in pool.teams and pool.teams.schema.get("team", pl.Null).is_integer():
-            self.samples = pool.teams.select("folder", "team").drop_nulls().reverse().rows()
+            made.samples = pool.teams.select("folder", "team").drop_nulls().reverse().rows()
+        return made
 
 
 def _players(pool: Pool, pools: list[Pool]) -> dict[str, Any]:
@@ -102,7 +105,7 @@ def _defaults(pool: Pool) -> dict[str, Any]:
 
 def arms_for(pool: Pool, teams: int, pools: list[Pool]) -> Arms:
     """So many teams like those of `pool`, which was chosen from `pools`."""
-    return PoolArms(_shaped(pool, pool.labels, teams, _players(pool, pools)), pool)
+    return PoolArms.of(_shaped(pool, pool.labels, teams, _players(pool, pools)), pool)
 
 # %% ../../nbs/17_analysis/09_next_runs.ipynb #43eab2cc
 def unrecorded_notes(pool: Pool) -> list[str]:
@@ -189,4 +192,4 @@ def tournament_arms(pool: Pool, teams: int, pools: list[Pool]) -> Arms:
     mixed = isinstance(players.get("model"), list)
     if seats < 2 * STARTING_SIZE or final_only or mixed or pool.labels.get("schedule"):
         return []
-    return PoolArms([{"budget": seats, "schedule": "tournament", **players}], pool)
+    return PoolArms.of([{"budget": seats, "schedule": "tournament", **players}], pool)

@@ -19,7 +19,7 @@ from markupsafe import Markup
 from ..analysis.advice import Recommendation, amount
 from ..analysis.next_runs import PoolArms
 from ..runs.folder import RunFolder
-from ..status import StopReason
+from ..status import Status
 from ..util.errors import SetupError
 from ..util.wording import in_controls, in_prose
 from .fields import Pilot
@@ -35,9 +35,9 @@ def _pilot(arms: PoolArms, teams: pl.DataFrame) -> Pilot | None:
         folder = RunFolder(Path(str(path)))
         with suppress(SetupError):
             manifest, events = folder.manifest(), folder.events()
-            out_of_money = bool(events) and events[-1].detail == StopReason.MAX_COST
+            stopped = events[-1].detail if events and events[-1].status == Status.STOPPED else None
             if 0 <= team < len(manifest.first_teams):
-                return Pilot(folder.path, manifest, team, out_of_money, seeds)
+                return Pilot(folder.path, manifest, team, stopped, seeds)
     return None
 
 

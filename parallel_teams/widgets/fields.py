@@ -29,6 +29,7 @@ from parallel_teams.settings.file import (
 from ..settings.options import ROUNDS, Options
 from ..settings.profile import Profile
 from ..settings.teams import Limits, team_label
+from ..status import StopReason
 from ..task import Source
 from ..util import plugins
 from ..util.errors import SetupError
@@ -103,21 +104,23 @@ def _as_typed(value: object) -> str:
 
 # %% ../../nbs/20_interfaces/06_launch_fields.ipynb #35ae1efa
 class OtherSettings:
-    def __init__(self, label: str, names: set[str]) -> None:
+    def __init__(self, label: str, names: set[str], example: str = "") -> None:
         self.names = names
-        self.text = field(w.Textarea, label, continuous_update=False)
+        self.text = field(w.Textarea, label, placeholder=example, continuous_update=False)
 
     def show(self, values: Mapping[str, Any]) -> None:
         lines = [f"{name} = {_as_typed(values[name])}" for name in values if name in self.names]
         self.text.value = "\n".join(lines)
         self.text.rows = min(8, sum(1 + len(line) // 36 for line in lines) + 1)
 
-    def typed(self) -> dict[str, str]:
-        lines = (line.partition("=") for line in self.text.value.split("\n") if line.strip())
-        return {name.strip(): text.strip() for name, _, text in lines}
+    @property
+    def labels(self) -> dict[str, str]:
+        return {name: f"{name} under {self.text.description}" for name in self.names}
 
     def arguments(self) -> dict[str, Any]:
-        typed = known_values(self.typed(), self.names, f"“{self.text.description}”")
+        lines = (line.partition("=") for line in self.text.value.split("\n") if line.strip())
+        typed = {name.strip(): text.strip() for name, _, text in lines}
+        typed = known_values(typed, self.names, f"“{self.text.description}”")
         return {name: _read(name, text) for name, text in typed.items() if text}
 
 # %% ../../nbs/20_interfaces/06_launch_fields.ipynb #0e468bfb
@@ -223,7 +226,11 @@ class Fields:
         self.teams, self.team_size = _count("Teams", 4), _count("Team size", 4)
         self.repeats, self.seed = _count("Repeats", 5), _count("Seed", seed, least=0)
         self.limits = {name: field(w.Text, label, 170) for name, label in LIMITS.items()}
-        self.tuning = OtherSettings("Tuning", Profile.model_fields.keys() - _HAVE_FIELDS)
+        self.tuning = OtherSettings(
+            "Tuning",
+            Profile.model_fields.keys() - _HAVE_FIELDS,
+            "optional: such as temperature = 0.7",
+        )
         self.others = OtherSettings("Also", Options.model_fields.keys() - _HAVE_FIELDS)
         self.pilots_task: Source | None = None
         self.labels = dict(LABELS)
@@ -261,11 +268,11 @@ class Fields:
         visible(self.seed, self.player.value == SEARCH)
         for each in self.model.values():
             visible(each, self.player.value == OTHER)
-        visible(self.tuning.text, self.player.value == OTHER and self.tuning.text.value)
-        visible(self.others.text, self.others.text.value)
         self.labels |= LABELS
-        for box in (self.tuning, self.others):
-            self.labels |= {name: f"{name} under {box.text.description}" for name in box.typed()}
+        boxes = {self.tuning: self.player.value == OTHER, self.others: self.others.text.value}
+        for box, shown in boxes.items():
+            visible(box.text, shown)
+            self.labels |= box.labels if shown else {}
         for name, each in self.rounds.items():
             visible(each, name in self._for_rounds())
         self.harnesses |= _harnesses()
@@ -297,6 +304,9 @@ class Fields:
         """The task, and the other arguments of `pt.run`. A repository's are under `from_repo`."""
         task = self._task()
         repo = {"from_repo": self.repo.arguments()} if self.task.value == REPO else {}
+        return task, repo | self.settings(comparing)
+
+    def settings(self, comparing: bool) -> dict[str, Any]:
         if self.protocol.value not in plugins.names("protocol"):
             problem = f"Only the pilot's notebook has the protocol {self.protocol.value!r}. "
             raise SetupError(problem, "Launch from there, or change ", Setting("protocol"), ".")
@@ -312,7 +322,7 @@ class Fields:
             arguments.pop(name, None)
         chosen = self.teams.value, self.team_size.value, self.schedule.value
         shape = _comparison(*chosen, self.repeats.value) if comparing else _one_shape(*chosen)
-        return task, repo | _apart_from_advisor(arguments, shape)
+        return _apart_from_advisor(arguments, shape)
 
 # %% ../../nbs/20_interfaces/06_launch_fields.ipynb #a549e955
 @dataclass(frozen=True)
@@ -322,7 +332,7 @@ class Pilot:
     path: Path
     manifest: Manifest
     team: int
-    out_of_money: bool = False
+    stopped: str | None = None  # why, if the run ended before its limits
     seeds: frozenset[int] = frozenset()
 
     @property
@@ -339,7 +349,7 @@ def _conditions(advised: Mapping[str, Any], pilot: Pilot | None) -> dict[str, An
         values = conditions_of(pilot.manifest, pilot.team)
         values |= {name: advised[name] for name in ("protocol", "cuts", "keep") if name in advised}
         minutes = advised.get("minutes")
-        if minutes and minutes != values.get("minutes") and not pilot.out_of_money:
+        if minutes and minutes != values.get("minutes") and pilot.stopped != StopReason.MAX_COST:
             values["minutes"] = float(f"{minutes:.3g}")
     else:
         values, model = dict(advised), advised.get("model") or []
@@ -351,7 +361,7 @@ def _fill_task(fields: Fields, name: str | None, pilot: Pilot | None) -> None:
     source = fields.pilots_task = pilot.task if pilot else None
     if source and source == Source("bundled", source.where):
         name, fields.pilots_task = source.where, None
-    elif pilot:
+    elif pilot and pilot.manifest.source:  # an old record may have only the name
         name = PILOTS_TASK if source else OTHER
     fields.refresh()
     fields.task.value = name if name in fields.task.options else OTHER

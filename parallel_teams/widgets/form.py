@@ -11,6 +11,7 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,7 @@ from ..settings.options import Settings
 from ..settings.plan import plan_teams
 from ..settings.resolve import resolve
 from ..settings.teams import MAX_AGENTS
+from ..status import StopReason
 from ..task import Source, Task
 from ..util import plugins
 from ..util.errors import SetupError
@@ -41,10 +43,14 @@ from .fields import OTHER, REPO, SEARCH, Fields, Pilot, fill
 from .parts import column, errors_in, note, row, styled, visible
 from .plan import cost_ceiling
 
-# %% ../../nbs/20_interfaces/07_launch_form.ipynb #cdf75918
+# %% ../../nbs/20_interfaces/07_launch_form.ipynb #0a80f2be
+# A redraw and a launch load at the same time, and may change the process's folder to do so.
+_LOADING = threading.Lock()
+
+
 def _task(name: str | Source, repo: dict[str, Any] | None) -> Task:
-    if isinstance(name, Source):
-        return from_source(name)
+    if isinstance(name, Source):  # only an option can be a path from the pilot's working folder
+        return from_source(name if name.options else replace(name, working_folder=""))
     if repo:
         return Task.from_repo(name, **repo)
     path = Path(name).expanduser()
@@ -60,14 +66,16 @@ def _load(
 ) -> tuple[Task, dict[str, Any], list[Message]]:
     """The task, the arguments of its run, and what the user should know of it."""
     rest = dict(arguments)
-    with warnings.catch_warnings(record=True, action="always", category=UserWarning) as caught:
+    with (
+        _LOADING,
+        warnings.catch_warnings(record=True, action="always", category=UserWarning) as caught,
+    ):
         task = _task(name, rest.pop("from_repo", None))
     return task, rest, [Message(each.message) for each in caught if each.category is UserWarning]
 
 
 def _about_comparison(fields: Fields, settings: Settings, has_cuts: bool) -> str:
-    arguments = fields.arguments(comparing=True)[1]
-    comparison = resolve({name: each for name, each in arguments.items() if name != "from_repo"})
+    comparison = resolve(fields.settings(comparing=True))
     sizes = ", ".join(str(arm.team_size) for arm in comparison.arms if not arm.schedule)
     if has_cuts:
         sizes += f", and on a {settings.schedule}"
@@ -107,6 +115,12 @@ def _code(plan: Manifest, task: Task, folder: Path) -> Markup:
         pieces.append(f"cd {shlex.quote(str(Path.cwd()))} && {as_code(plan, 'papermill', out)}")
     return join(map(pre, pieces))
 
+
+def _code_without_task(fields: Fields, folder: Path) -> Markup:
+    """The code calls a task that was made in a notebook `task`, so any such task can stand in."""
+    task = Task(instruction="The pilot's.", verify=len)
+    return _code(manifest_of(task, resolve(fields.settings(comparing=False))), task, folder)
+
 # %% ../../nbs/20_interfaces/07_launch_form.ipynb #aa78f0d9
 def _unlike(plan: Manifest, task: Task, pilot: Pilot | None) -> Iterator[str]:
     if not pilot:
@@ -124,8 +138,10 @@ def _unlike(plan: Manifest, task: Task, pilot: Pilot | None) -> Iterator[str]:
     before = was.arm_tuning.get(was.first_teams[pilot.team].arm, was.tuning)
     if names := sorted(n for n in {*tuning, *before} if tuning.get(n) != before.get(n)):
         yield f"The pilot had other values of {', '.join(names)}."
-    if pilot.out_of_money:
+    if pilot.stopped == StopReason.MAX_COST:
         yield "Money stopped the pilot before it reached these limits."
+    elif plan.settings["limits"]["minutes"] and pilot.stopped:
+        yield "The pilot was stopped early. The advice holds for the “Minutes” that it had."
     if plan.max_cost and plan.max_cost in (was.max_cost, *was.arm_caps.values()):
         yield "“Max $” is the pilot's cap. Check that it is enough for this run."
 
@@ -220,9 +236,10 @@ class Form:
             fields.refresh()
             pilot = self._advised[1] if self._advised else None
             if pilot and not pilot.task and fields.task.value == OTHER and not fields.folder.value:
+                code = _code_without_task(fields, self._picker.folder)
                 raise SetupError(
-                    f"The record of {pilot.path.name} does not hold all of its task. Launch from "
-                    "the notebook that made it, or type the task's path in “Folder”."
+                    f"The record of {pilot.path.name} does not hold all of its task. Run the code "
+                    "below in the notebook that made it, or type the task's path in “Folder”."
                 )
             name, arguments = fields.arguments(comparing=False)
             task, for_the_run, said = _load(name, arguments)
@@ -242,9 +259,7 @@ class Form:
                     "quiet", "This seed has been used. The next launch takes a new one."
                 )
             if self.code_for.value == "Comparison" and _has_comparison(fields, settings):
-                arguments = fields.arguments(comparing=True)[1]
-                arguments.pop("from_repo", None)
-                plan = manifest_of(task, resolve(arguments))
+                plan = manifest_of(task, resolve(fields.settings(comparing=True)))
             code = _code(plan, task, self._picker.folder)
         self.about.value, self.summary.value, self.code.value = about, summary, code
 

@@ -158,11 +158,12 @@ def test_nothing_is_left_from_an_earlier_set_up_and_the_seed_is_new(desk):
 
     desk.set_up(search_here(hill_task(), max_steps=1).teams)
     assert "does not hold all of its task" in desk.form.problem.value
-    assert not desk.code()
+    assert "run = pt.run(task, teams=2, team_size=1," in desk.code()[0]
     assert desk.fields.task.value == OTHER
     assert "copy_prob" not in desk.fields.others.text.value
 
 
+@pytest.mark.slow
 def test_a_pilot_that_money_stopped_keeps_its_own_limits(desk, server, task_folder):
     pilot = server.run(task_folder, max_steps=900, price=(0, 100), max_tokens=20, max_cost=0.011)
     assert pilot.status == "stopped"
@@ -190,6 +191,7 @@ def test_a_mixed_team_keeps_each_members_server(desk, server, task_folder):
     assert "other values" not in desk.form.summary.value
 
 
+@pytest.mark.slow
 def test_a_bracket_keeps_its_cuts_and_every_seat(desk):
     settings = {"schedule": "halving", "cuts": [0.5], "keep": 0.4, "max_steps": 4}
     desk.set_up(search_here("relay", budget=11, **settings).teams, budget=11)
