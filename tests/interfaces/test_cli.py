@@ -148,7 +148,8 @@ def test_the_code_that_the_lab_shows_starts_the_same_run():
     cli("init")
     task = str(Path("example_task").rename("it's $(a) task"))
     arguments = {"harness": "search", "arms": three_shapes(2, 2, 1), "max_steps": 3, "seed": 4}
-    shown = _code(manifest_of(pt.load_task(task), resolve(arguments)))
+    loaded = pt.load_task(task)
+    shown = _code(manifest_of(loaded, resolve(arguments)), loaded, Path("runs"))
     call, command = map(html.unescape, re.findall(r"(?s)<pre.*?>(.*?)</pre>", shown))
     exec(call, names := {"pt": pt})
     command += " -p out batch"
