@@ -16,7 +16,7 @@ import numpy as np
 import polars as pl
 from markupsafe import Markup
 
-from .labels import TASK, UNFINISHED
+from .labels import UNFINISHED
 from parallel_teams.analysis.next_runs import (
     CONFIDENT,
     MIN_POOL,
@@ -44,6 +44,8 @@ from parallel_teams.analysis.pools import (
 from ..util.errors import SetupError, whole
 from ..util.markup import card, join
 from ..util.messages import Message, Setting
+from ..util.numbers import number
+from ..util.wording import dollars
 from ..verdicts import BETTER
 
 # %% ../../nbs/17_analysis/10_recommend.ipynb #0c985236
@@ -57,7 +59,7 @@ class Recommendation:
     `arms` is the choice, for `pt.run`, and `more_runs` would add to the pilot. Where those would
     cost more than they could save, `tournament` has the arms of a run that needs no pilot.
     `probability` is None if the pilot holds nothing to compare. With a `schedule`, `teams` counts
-    whole runs, and `team_size` the seats of each.
+    whole runs, and `team_size` the seats of each. `arm` names the choice among the `options`.
     """
 
     team_size: int
@@ -70,6 +72,7 @@ class Recommendation:
     schedule: str = "fixed"
     arms: list[dict[str, Any]] = field(default_factory=list)
     tournament: list[dict[str, Any]] = field(default_factory=list)
+    arm: str = ""
 
     def __repr__(self) -> str:
         return "\n".join(self.reasons)
@@ -79,20 +82,31 @@ class Recommendation:
         items = (Markup("<li>{}</li>").format(reason) for reason in rest)
         return card(first, [], Markup("<ul>{}</ul>").format(join(items)))
 
-# %% ../../nbs/17_analysis/10_recommend.ipynb #b9a61766
+# %% ../../nbs/17_analysis/10_recommend.ipynb #0deaeddd
 TEMPERATURE = 1.6
+
+
+_OF_TASKS = {"task": "task", "fingerprint": "version of the task"}
+_OF_TASKS |= {"timed_on": "kind of machine", "start_from": "set of starting files"}
+_OF_PLAYERS = {"harness": "harness", "model": "model", "limits": "set of limits"}
+
+
+def _label_text(pool: Pool, name: str) -> str:
+    recorded = limits_text(limits_of(pool)) if name == "limits" else ""
+    short = str(pool.labels.get(name) or "none")[: 8 if name == "fingerprint" else 80]
+    return recorded or short
 
 
 def _check_comparable(pools: list[Pool], unit: Unit) -> None:
     # Agents of different models, or with different limits, are not one unit of budget.
-    players = ("harness", "model", "limits") if unit == "agents" else ()
-    for name in (*TASK, "start_from", *players):
-        values = {str(pool.labels.get(name)) for pool in pools}
-        if len(values) > 1:
-            found = f"The scores have more than one `{name}` ({'; '.join(sorted(values))!r:.200})."
-            units = Message(Setting("unit", "dollars"), " or ", Setting("unit", "agent_hours"))
-            way_out = Message(", or set ", units) if name in players else ""
-            raise SetupError(found, " Keep those of one", way_out, ".")
+    for name, noun in (_OF_TASKS | (_OF_PLAYERS if unit == "agents" else {})).items():
+        if len({pool.labels.get(name) for pool in pools}) > 1:
+            values = "; ".join(sorted({_label_text(pool, name) for pool in pools}))
+            found = f"The scores have more than one {noun} ({values:.200})"
+            if name in _OF_TASKS:
+                raise SetupError(f"{found}. Keep the rows of one `{name}`.")
+            units = Setting("unit", "dollars"), ", or ", Setting("unit", "agent_hours")
+            raise SetupError(f"{found}, so their agents are not alike. Set ", *units, ".")
 
 
 def _tolerance(pool: Pool) -> float:
@@ -196,10 +210,10 @@ def shape(teams: int, team_size: int, schedule: str | None = None) -> str:
 
 def amount(value: float, unit: Unit) -> str:
     if unit == "dollars":
-        return f"${value:,.2f}" if value >= 0.1 else f"${value:.2g}"
-    number = f"{value:.3g}" if unit == "agent_hours" and value < 100 else f"{value:,.0f}"
+        return dollars(value)
+    count = number(value, 3) if unit == "agent_hours" else f"{value:,.0f}"
     name = unit.replace("_", "-")
-    return f"{number} {name.removesuffix('s') if number == '1' else name}"
+    return f"{count} {name.removesuffix('s') if count == '1' else name}"
 
 
 def percent(probability: float) -> str:
@@ -217,11 +231,12 @@ def option_name(option: dict[str, Any]) -> str:
 
 def _score_text(option: dict[str, Any]) -> str:
     if option["low"] is None:
-        return f"{option['estimate']:.4g} (too little data for an interval)"
+        return f"{number(option['estimate'], 4)} (too little data for an interval)"
     width, size = option["high"] - option["low"], abs(option["estimate"])
     digits = min(12, max(3, 2 + math.ceil(math.log10(size / width)))) if width and size else 4
-    estimate, low, high = (f"{option[name]:.{digits}g}" for name in ("estimate", "low", "high"))
-    return f"{float(estimate):.12g} (95% interval {float(low):.12g} to {float(high):.12g})"
+    rounded = (float(f"{option[name]:.{digits}g}") for name in ("estimate", "low", "high"))
+    estimate, low, high = (number(each, digits) for each in rounded)
+    return f"{estimate} (95% interval {low} to {high})"
 
 # %% ../../nbs/17_analysis/10_recommend.ipynb #fc4b114c
 def _against(others: list[dict[str, Any]], sign: int) -> str:
@@ -278,7 +293,9 @@ def _next_steps(
     if more:
         yield f"To know more, add to the pilot: {' and '.join(map(option_name, more))}."
     if cost > saving:
-        worth = f"and could save about {amount(saving, unit)} on one such run"
+        slight = saving < budget / 100 or (unit in ("agents", "tokens") and saving < 1)
+        saved = "next to nothing" if slight else f"about {amount(saving, unit)}"
+        worth = f"and could save {saved} on one such run"
         worth = worth if saving < budget else "more than the run that it would plan"
         yield (
             f"That would cost {amount(cost, unit)}, {worth}. Unless you plan many, skip the pilot "
@@ -323,7 +340,8 @@ def recommend(
     choice = option_name(best)
     pool = pools[order[0]]
     if "as_of" in pool.teams:  # both the scores and the price of a team are as of that time
-        choice += f", cut off at minutes={pool.teams['as_of'][0] / 60:.3g} as the pilot was"
+        minutes = number(pool.teams["as_of"][0] / 60, 3)
+        choice += f", cut off at minute {minutes} as the pilot was"
     if not enough:
         headline = f"Too little data to choose. So far the best guess is {choice}."
     else:
@@ -346,4 +364,5 @@ def recommend(
         schedule=best.get("schedule") or "fixed",
         arms=arms_for(pool, best["teams"], pools),
         tournament=tournament,
+        arm=pool.arm,
     )

@@ -27,6 +27,7 @@ from parallel_teams.analysis.pools import (
 )
 from ..util.errors import SetupError
 from ..util.messages import Setting
+from ..util.numbers import number
 
 # %% ../../nbs/17_analysis/08_selection_curves.ipynb #4e5948e7
 Point = dict[str, float | None]
@@ -134,5 +135,6 @@ def selection_curve(
                 rows.append({"team_size": 0, "budget": spent, "teams": n, **point, **about})
     if not rows:
         cheapest = min(price_of(pool, unit) for pool in pools)
-        raise SetupError(f"No budget buys a team: the cheapest takes {cheapest:.4g} {unit}.")
+        takes = f"{number(cheapest, 4)} {unit.replace('_', '-')}"
+        raise SetupError(f"No budget buys a team: the cheapest takes {takes}.")
     return result_frame(rows)

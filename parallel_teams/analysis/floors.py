@@ -10,6 +10,7 @@ import polars as pl
 
 from ..util.errors import SetupError
 from ..util.messages import Setting
+from ..util.numbers import number
 
 # %% ../../nbs/17_analysis/05_floors.ipynb #63298df2
 def _worst(values: pl.Series, sign: int) -> float | None:
@@ -52,9 +53,10 @@ def floored(teams: pl.DataFrame, sign: int, notes: list[str]) -> pl.DataFrame:
             " to the score of a team that has no valid submission.",
         )
     floor, stated = floor_for(teams, "score", sign), stated or 0.0
-    given = f"the floor, {floor:g}"
+    given = f"the floor, {number(floor)}"
     if floor != stated:
-        given = f"the worst valid score, {floor:g}, since a floor of {stated:g} would beat it"
+        given = f"the worst valid score, {number(floor)}, "
+        given += f"since a floor of {number(stated)} would beat it"
     count = teams["score"].null_count()
     notes.append(f"{count} of {len(teams)} teams had no valid submission, and get {given}.")
     return teams.with_columns(pl.col("score").fill_null(floor))

@@ -4,13 +4,13 @@
 
 # %% auto #0
 __all__ = ['BestSoFar', 'MESSAGES', 'RELAY', 'DIFFUSION', 'Moment', 'ScoredSubmission', 'Flow', 'first_reached', 'Trace',
-           'messages', 'records', 'relay', 'diffusion', 'reach_curve', 'median_delay']
+           'messages', 'uptake', 'records', 'relay', 'players_of', 'diffusion', 'reach_curve', 'median_delay']
 
 # %% ../../nbs/17_analysis/22_information_flow.ipynb #fcd4a411
 import json
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -140,14 +140,16 @@ def _best(*merits: float | None) -> float | None:
 
 # %% ../../nbs/17_analysis/22_information_flow.ipynb #5c22241b
 MESSAGES: dict[str, type] = {"kind": str, "id": int, "agent": int, "seconds": float, "step": int}
-MESSAGES |= {"score": float, "title": str, "to": int, "readers": list[int]}
+MESSAGES |= {"score": float, "title": str, "to": int}
+MESSAGES |= {"readers": list[int], "adopters": list[int]}
 
 
 def messages(trace: Trace) -> Iterator[dict[str, Any]]:
     """Each post and letter, oldest first, with its sender's own best `score`."""
-    readers = defaultdict[tuple[str, int | None], set[int]](set)
+    readers, adopters = (defaultdict[tuple[str, int | None], set[int]](set) for _ in range(2))
     for flow in trace.flows:
-        readers[("letter", flow.letter) if flow.letter else ("post", flow.post)].add(flow.agent)
+        takers = adopters if flow.via == "adopt" else readers
+        takers[("letter", flow.letter) if flow.letter else ("post", flow.post)].add(flow.agent)
     sent: list[tuple[Any, ...]] = [
         ("post", *row, None) for row in summaries.posts_sent(trace.store)
     ]
@@ -156,7 +158,15 @@ def messages(trace: Trace) -> Iterator[dict[str, Any]]:
         about = letter["author_score"], " ".join(str(letter["body"])[:120].split()), letter["to"]
         sent.append(("letter", entry.id, entry.agent, entry.seconds, entry.step, *about))
     for row in sorted(sent, key=lambda row: row[3]):
-        yield dict(zip(MESSAGES, (*row, sorted(readers[row[:2]])), strict=True))
+        taken_by = sorted(readers[row[:2]]), sorted(adopters[row[:2]])
+        yield dict(zip(MESSAGES, (*row, *taken_by), strict=True))
+
+
+def uptake(message: dict[str, Any]) -> str:
+    """Who took it, in words."""
+    takers = {"read": message["readers"], "adopted": message["adopters"]}
+    said = (f"{how} by {', '.join(map(str, who))}" for how, who in takers.items() if who)
+    return "; ".join(said) or "read by nobody"
 
 # %% ../../nbs/17_analysis/22_information_flow.ipynb #4d8356fa
 def records(trace: Trace) -> Iterator[tuple[ScoredSubmission, bool]]:
@@ -234,17 +244,29 @@ def relay(trace: Trace) -> Iterator[dict[str, Any]]:
 DIFFUSION = {"submission": int, "agent": int, "delay": float, "reached": bool}
 
 
-def diffusion(trace: Trace) -> Iterator[dict[str, Any]]:
-    """A row for each new best and each teammate."""
+def players_of(store: Store, size: int, protocol: str) -> set[int]:
+    """The members who can submit. A user's protocol is known only by the tools that it gave."""
+    if protocol == "orchestrated":
+        return set(range(1, size))
+    offers = {agent: queries.tool_definitions(store, agent) for agent in range(size)}
+    tools = {agent: {each["function"]["name"] for each in own} for agent, own in offers.items()}
+    if not any("submit" in own for own in tools.values()):  # search agents, or an interactive task
+        return set(tools)
+    return {agent for agent, own in tools.items() if "submit" in own or not own}
+
+
+def diffusion(trace: Trace, players: Collection[int]) -> Iterator[dict[str, Any]]:
+    """A row for each new best and each of the other `players`."""
     own = defaultdict[int, BestSoFar](list)
     for gain in trace.personal_bests:
         own[gain.agent].append((gain.merit, gain.when))
     ends = {agent: Moment(t, step) for agent, t, step in summaries.last_moments(trace.store)}
+    team_end = max(ends.values(), key=trace.time, default=Moment(0, 0))
     for record in (record for record, tied in records(trace) if not tied):
-        for agent in ends.keys() - {record.agent}:
+        for agent in sorted({*players} - {record.agent}):
             news = first_reached(trace.best_received[agent], record.merit)
             alone = first_reached(own[agent], record.merit)
-            until = min(filter(None, [news, alone]), default=ends[agent])
+            until = min(filter(None, [news, alone]), default=ends.get(agent, team_end))
             delay = trace.time(until) - trace.time(record.when)
             if delay >= 0:
                 yield dict(zip(DIFFUSION, (record.id, agent, delay, until == news), strict=True))

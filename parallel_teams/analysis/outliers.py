@@ -16,6 +16,7 @@ import numpy as np
 import polars as pl
 
 from .order import Array
+from ..util.numbers import number
 
 # %% ../../nbs/17_analysis/06_outliers.ipynb #02e7aad7
 FALSE_ALARMS, MOST_APART = 0.05, 5
@@ -45,7 +46,7 @@ def _named(team: dict[str, Any]) -> str:
     names += [
         f"in {PurePath(str(known[name])).name}" for name in ("folder", "source") if name in known
     ]
-    return f"{team['score']:.6g}" + (f" ({', '.join(names)})" if names else "")
+    return number(team["score"]) + (f" ({', '.join(names)})" if names else "")
 
 
 def apart_notes(teams: pl.DataFrame, sign: int, arm: str) -> Iterator[str]:
@@ -54,6 +55,7 @@ def apart_notes(teams: pl.DataFrame, sign: int, arm: str) -> Iterator[str]:
         *apart, following = teams.tail(count + 1).reverse().to_dicts()
         yield (
             f"Far apart from the rest of {arm}: {' and '.join(map(_named, apart))}, where the next "
-            f"best is {following['score']:.6g}. The estimates lean on that, so check that no rule "
-            "was broken. If none was, other arms may make such leaps too rarely to be seen here."
+            f"best is {number(following['score'])}. The estimates lean on that, so check that no "
+            "rule was broken. If none was, other arms may make such leaps too rarely to be seen "
+            "here."
         )

@@ -12,7 +12,7 @@ import altair as alt
 import numpy as np
 import polars as pl
 
-from .advice import percent
+from .advice import amount, percent
 from .curves import selection_curve
 from .labels import TASK
 from .next_runs import MIN_POOL
@@ -47,6 +47,24 @@ def _colour(data: pl.DataFrame, legend: bool = True) -> alt.Color:
     return colour if legend else colour.legend(None)
 
 
+def _across(**more: Any) -> alt.Axis:
+    """Labels are written out and keep a gap, since the reader's font may be wider than ours."""
+    apart: dict[str, Any] = {"labelOverlap": "greedy", "labelSeparation": 14, "labelFlush": False}
+    return alt.Axis(format=",.12~r", **apart, **more)
+
+
+def _budget_axis(budgets: pl.Series, unit: str) -> alt.X:
+    """A logarithmic axis, marked at round numbers: 1, 2 and 5 if there is room for them."""
+    low, high = np.log10(budgets.to_numpy().min()), np.log10(budgets.to_numpy().max())
+    digits = (1,) if high - low > 3 else (1, 2, 5) if high - low > 0.7 else range(1, 10)
+    powers = range(int(np.floor(low)), int(np.floor(high)) + 1)
+    marks = [float(f"{digit}e{power}") for power in powers for digit in digits]
+    marks = [each for each in marks if low - 1e-9 <= np.log10(each) <= high + 1e-9]
+    axis = _across(values=marks or [budgets[0]])
+    x = alt.X("budget:Q", title=f"Budget ({unit})", axis=axis)
+    return x.scale(type="log", nice=False, padding=8)
+
+
 def _score_title(data: pl.DataFrame, what: str) -> str:
     return f"{what} ({BETTER[data['direction'][0]]} is better)"
 
@@ -73,7 +91,8 @@ def distribution_chart(frame: pl.DataFrame) -> Figure:
             rows.append({"score": score, "jitter": jitter, **about})
     data = result_frame(rows)
     y = alt.Y("arm:N", title=None).scale(domain=_arms(data))
-    x = alt.X("score:Q", title=_score_title(data, "A team's score")).scale(zero=False)
+    x = alt.X("score:Q", title=_score_title(data, "A team's score"), axis=_across())
+    x = x.scale(zero=False)
     offset = alt.YOffset("jitter:Q").scale(domain=[-1.8, 1.8])
     each = with_hover(data.select("arm", "score", "jitter"), "{arm}: {score}")
     dots = alt.Chart(each).mark_circle(size=36, opacity=0.65).encode(**HOVER)
@@ -92,7 +111,7 @@ def curve_chart(curve: pl.DataFrame) -> Figure:
     curve = _expect(curve, "normal", "the result of pt.selection_curve")
     unit, held_out = curve["unit"][0].replace("_", "-"), curve["holdout"][0]
     what = "Held-out score of the chosen team" if held_out else "Expected best score"
-    x = alt.X("budget:Q", title=f"Budget ({unit})").scale(type="log", nice=False, padding=8)
+    x = _budget_axis(curve["budget"], unit)
     figures = pl.when(pl.col("pool") >= MIN_POOL).then(pl.col("low", "high", "normal"))
     data = curve.select("arm", "budget", "expected", figures)
     text = f"{{arm}}, {{budget}} {unit}: {{expected}} (95% interval {{low}} to {{high}})"
@@ -124,7 +143,9 @@ def sweep_chart(options: pl.DataFrame) -> Figure:
     y = alt.Y("arm:N", title=None).scale(domain=_arms(options))
     base = alt.Chart(data).encode(y, _colour(options, legend=False), **HOVER)
     label, scale = _score_title(options, "Expected best score"), alt.Scale(zero=False, padding=16)
-    low, estimate = (alt.X(f"{x}:Q", title=label, scale=scale) for x in ("low", "estimate"))
+    low, estimate = (
+        alt.X(f"{x}:Q", title=label, scale=scale, axis=_across()) for x in ("low", "estimate")
+    )
     point = base.encode(estimate)
     hollow = point.transform_filter("datum.extrapolated").encode(color=alt.value("white"))
     layers = [
@@ -136,7 +157,7 @@ def sweep_chart(options: pl.DataFrame) -> Figure:
         .mark_text(text="too little data", x=8, align="left")
         .encode(color=alt.value("#222222")),
     ]
-    title = f"team sizes at {options['budget'][0]:,g} {options['unit'][0].replace('_', '-')}"
+    title = f"team sizes at {amount(options['budget'][0], options['unit'][0])}"
     key = "95% intervals, and the chance of being the best. Hollow: extrapolated."
     return _figure(options, layers, title, key, 52 * len(options))
 
@@ -148,10 +169,11 @@ def marginal_chart(gains: pl.DataFrame) -> Figure:
     shown = gains.filter(pl.col("gain") > least)
     data = shown.select("arm", "budget", "gain", "high", pl.col("low").clip(least))
     data = with_hover(data, "{arm}, {budget} agents: {gain} for each added agent")
-    x = alt.X("budget:Q", title="Budget (agents)").scale(type="log", nice=False, padding=8)
+    x = _budget_axis(gains["budget"], "agents")
     base = alt.Chart(data).encode(x, _colour(gains))
     label, scale = "Gain in score for each added agent", alt.Scale(type="log", nice=False)
-    low, gain = (alt.Y(f"{y}:Q", title=label, scale=scale) for y in ("low", "gain"))
+    axis = alt.Axis(format=",.12~r")
+    low, gain = (alt.Y(f"{y}:Q", title=label, scale=scale, axis=axis) for y in ("low", "gain"))
     layers = [
         base.mark_area(opacity=0.15).encode(low, y2="high:Q"),
         base.mark_line(strokeWidth=2.2).encode(gain),

@@ -45,7 +45,8 @@ from ..runs.brackets import whole_runs
 from ..runs.team_labels import Launch, launches_in
 from ..status import Status
 from ..util.errors import SetupError, unknown
-from ..util.messages import Message, joined
+from ..util.messages import Message, Setting, joined
+from ..util.numbers import number
 from ..verdicts import SIGN
 
 # %% ../../nbs/17_analysis/07_pools.ipynb #8cc1d034
@@ -243,7 +244,7 @@ def _possible(teams: pl.DataFrame, sign: int, notes: list[str]) -> tuple[float, 
     best = bests.max() if len(bests) else math.inf
     if (scores > best).any():
         notes.append(
-            f"A score beats the best possible, {sign * best + 0.0:g}, so that bound is not used. "
+            f"A score beats the best possible, {number(sign * best)}, so that bound is not used. "
             "Check it, and whether higher or lower is better."
         )
         best = math.inf
@@ -343,8 +344,8 @@ _ROUNDING = 1e-9  # 0.3 / 0.1 is just under 3
 def check_budget(budget: Any, unit: Unit) -> None:
     if unit not in _COLUMNS:
         raise unknown("unit", unit, _COLUMNS)
-    number = isinstance(budget, numbers.Real) and not isinstance(budget, bool)
-    if not (number and 0 < budget <= 1e15):
+    is_number = isinstance(budget, numbers.Real) and not isinstance(budget, bool)
+    if not (is_number and 0 < budget <= 1e15):
         raise SetupError(f"A budget must be a number above 0 and up to 1e15, not {budget!r}.")
 
 
@@ -356,8 +357,10 @@ def price_of(pool: Pool, unit: Unit) -> float:
     used = pool.teams[name].to_numpy() if known else None
     if used is None or used.min() < 0 or not used.any():
         raise SetupError(
-            f"A budget in {unit} needs `{name}` for every team, and for {pool.arm} it is unknown, "
-            "zero or negative. Fill that column in, or choose another unit."
+            f"A budget in {unit.replace('_', '-')} needs the {name} of every team, and for "
+            f"{pool.arm} that is unknown, zero or negative. Fill that column in, or set ",
+            Setting("unit", "agents"),
+            ".",
         )
     return float(used.mean()) * (pool.team_size / 3600 if unit == "agent_hours" else 1)
 

@@ -11,7 +11,7 @@ from typing import Any
 import altair as alt
 import polars as pl
 
-from .flows import reach_curve
+from .flows import reach_curve, uptake
 from ..runs.charts import HOVER, PALETTE, Figure, figure, with_hover
 from ..util.errors import SetupError
 
@@ -28,16 +28,18 @@ def _time_unit(clock: str, longest: Any) -> tuple[str, float]:
 
 
 def _described(messages: pl.DataFrame) -> pl.DataFrame:
-    readers = pl.col("readers").cast(pl.List(str)).list.join(", ").replace("", "nobody")
-    text = "{kind} {id} by agent {agent}, score {score}: {title}\nRead by {who}."
-    return with_hover(messages.with_columns(who=readers), text)
+    who = pl.Series([uptake(each).capitalize() for each in messages.to_dicts()], dtype=pl.String)
+    taken = pl.col("readers").list.len() + pl.col("adopters").list.len() > 0
+    text = "{kind} {id} by agent {agent}, score {score}: {title}\n{who}."
+    return with_hover(messages.with_columns(who=who, taken=taken), text)
 
 
 def _described_flows(flows: pl.DataFrame, messages: pl.DataFrame) -> pl.DataFrame:
     medium = pl.when(pl.col("letter").is_null()).then(pl.lit("post")).otherwise(pl.lit("letter"))
     read = flows.with_columns(kind=medium, id=pl.coalesce("letter", "post"))
     read = read.join(messages.select("kind", "id", "title", own="score"), ["kind", "id"])
-    read = with_hover(read, "{kind} {id}, agent {source} to {agent}, score {own}: {title}")
+    read = read.with_columns(how=pl.col("via").replace_strict({"adopt": " (adopted)"}, default=""))
+    read = with_hover(read, "{kind} {id}, agent {source} to {agent}{how}, score {own}: {title}")
     text = "{via}: submission {submission}, agent {source} to {agent}, score {score}"
     files = with_hover(flows.drop_nulls("submission"), text)
     return pl.concat([read.select(files.columns), files])
@@ -65,9 +67,13 @@ def lanes_chart(
     """One team's `relay`, `flows` and `messages`."""
     if relay.is_empty() and messages.is_empty():
         raise SetupError("This team has no valid submission, and has sent no message.")
-    of_messages = pl.col("submission").is_null()
-    parts = {"records": relay, "messages": messages, "readings": flows.filter(of_messages)}
-    parts["starts and merges"] = flows.drop_nulls("submission")
+    of_messages, adopted = pl.col("submission").is_null(), pl.col("via") == "adopt"
+    taken_in = {
+        "readings": flows.filter(of_messages, ~adopted),
+        "adoptions": flows.filter(adopted),
+        "starts and merges": flows.drop_nulls("submission"),
+    }
+    parts = {"records": relay, "messages": messages, **taken_in}
     key = _lanes_key(parts)
     unit, length = _time_unit(clock, pl.concat([relay["seconds"], messages["seconds"]]).max())
     time, start = (pl.col(name) / length for name in (clock, f"sent_{clock}"))
@@ -78,7 +84,7 @@ def lanes_chart(
     kind = pl.when("join").then(pl.lit("join")).when("tied").then(pl.lit("tie"))
     dots = relay.tail(MAX_MARKS).with_columns(kind=kind.otherwise(pl.lit("new best")))
     dots = with_hover(dots, "{kind}: {score}, submission {submission} by agent {agent}")
-    taken = pl.concat(parts[name].tail(MAX_MARKS) for name in ("readings", "starts and merges"))
+    taken = pl.concat(rows.tail(MAX_MARKS) for rows in taken_in.values())
     taken = _described_flows(taken.with_columns(start=start, time=time), messages)
     sent = _described(messages.tail(MAX_MARKS)).with_columns(time=time, kind=pl.lit("message"))
 
@@ -100,8 +106,8 @@ def lanes_chart(
     layers = (
         lines(taken, color="#999999", opacity=0.4),
         lines(links, color=PALETTE[0], strokeWidth=1.6),
-        marks(sent.filter(who="nobody"), size=36, yOffset=7, strokeWidth=1),
-        marks(sent.filter(pl.col("who") != "nobody"), size=44, yOffset=7, filled=True),
+        marks(sent.filter(taken=False), size=36, yOffset=7, strokeWidth=1),
+        marks(sent.filter("taken"), size=44, yOffset=7, filled=True),
         marks(dots, size=70, filled=True),
     )
     lines_key = "Bold: from the records that its author knew of. Faint: what an agent took in."

@@ -26,6 +26,7 @@ from parallel_teams.analysis.flows import (
     diffusion,
     median_delay,
     messages,
+    players_of,
     relay,
 )
 from .intervals import margin
@@ -194,7 +195,7 @@ class TeamworkFrames:
 
     @cached_property
     def messages(self) -> pl.DataFrame:
-        """Each post and letter, read or not, with its title, its sender's score and its readers."""
+        """Each post and letter, read or not, with its sender's score, `readers` and `adopters`."""
         return self._for_each_team(lambda trace, _: messages(trace), MESSAGES)
 
     @cached_property
@@ -205,7 +206,12 @@ class TeamworkFrames:
     @cached_property
     def diffusion(self) -> pl.DataFrame:
         """For each new best and teammate, the `delay` until it was `reached`, or waited in vain."""
-        return self._for_each_team(lambda trace, _: diffusion(trace), DIFFUSION)
+
+        def delays(trace: Trace, team: int) -> Iterator[dict[str, Any]]:
+            _, size, protocol, _ = self._chosen.row(by_predicate=pl.col("team") == team)
+            return diffusion(trace, players_of(trace.store, size, protocol))
+
+        return self._for_each_team(delays, DIFFUSION)
 
     @cached_property
     def _herding(self) -> pl.DataFrame:

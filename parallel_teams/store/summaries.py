@@ -202,11 +202,11 @@ def mail(store: Store) -> list[EntryRow]:
 
 
 def last_moments(store: Store) -> list[tuple[int, float, int]]:
-    """Each agent that has submitted, with the seconds and the step of its last act."""
+    """Each agent that has acted, with the seconds and the step of its last act."""
     return store.rows("""SELECT agent, max(seconds), max(step) FROM (
             SELECT agent, seconds, step FROM steps
             UNION ALL SELECT agent, seconds, step FROM submissions)
-        WHERE agent IN (SELECT agent FROM submissions) GROUP BY agent""")
+        GROUP BY agent""")
 
 
 def steps(store: Store, agent: int) -> list[StepRow]:

@@ -26,10 +26,13 @@ from parallel_teams.analysis.pools import (
     has_held_out,
     price_of,
 )
+from ..analysis.task_names import named_tasks
 from ..runs.charts import rule, svg
+from ..util.numbers import number
+from ..util.wording import read_dollars
 from . import parts
 from .advice_box import AdviceBox, Prepare
-from .parts import column, errors_in, field, row, set_options, visible
+from .parts import column, errors_in, field, row, set_options, styled, visible
 from .source import LABELS, Source, typed_number
 
 # %% ../../nbs/20_interfaces/13_explore.ipynb #8799cc58
@@ -53,21 +56,28 @@ class BudgetSlider:
 
     def _slide(self, change: Any) -> None:
         if not self._placing:
-            self.typed.value = f"{change.new:.6g}"
+            self.typed.value = number(change.new)
+
+    def _typed_budgets(self, unit: Unit) -> list[float]:
+        if "$" in self.typed.value:
+            return read_dollars(self.typed.value) if unit == "dollars" else []
+        budget = typed_number(self.typed) if unit == self._unit else None
+        return [] if budget is None else [budget]
 
     def read(self, prices: Iterable[float], unit: Unit) -> float:
         """The budget. With a new unit or a blank field, it is a stop in the middle."""
         stops = budget_options([float(_UP.create_decimal(f"{price:.12g}")) for price in prices])
-        budget = typed_number(self.typed) if unit == self._unit else None
-        if budget is None:
-            middle = 100 if unit == "agents" and 100 in stops else stops[len(stops) // 2]
-            self.typed.value = f"{middle:.6g}"
-            self._unit = unit
-            budget = float(self.typed.value)
-        check_budget(budget, unit)
+        budgets = self._typed_budgets(unit)
+        self._unit = unit
+        if not budgets:
+            budgets = [100 if unit == "agents" and 100 in stops else stops[len(stops) // 2]]
+            self.typed.value = number(budgets[0])
+        for each in budgets:
+            check_budget(each, unit)
+        budget, stops = budgets[0], [*stops, *budgets]
         if self.slider.value != budget or not {*stops} <= {*self.slider.options}:
             self._placing = True
-            self.slider.options = sorted({*stops, budget})
+            self.slider.options = sorted({*stops})
             self.slider.value = budget
             self._placing = False
         return budget
@@ -81,17 +91,20 @@ class Explorer:
         self._stamp = object()
         self.source = Source()
         self.advice = AdviceBox(render, prepare, LABELS)
-        self.task = field(w.Dropdown, "Task", 280)
+        self.task, self.namesakes = field(w.Dropdown, "Task", 412), w.HTML()
+        self._shown: object = None
         units = {unit.replace("_", "-"): unit for unit in get_args(Unit)}
         self.unit = field(w.Dropdown, LABELS["unit"], 200, options=units)
         self.holdout = w.Checkbox(indent=False, description="Curves of held-out scores")
         self.budget = BudgetSlider()
         self.problem, self.curves, self.sweep, self.scores = (w.HTML() for _ in range(4))
         charts = row(column(self.curves, basis="420px"), column(self.sweep, self.scores))
-        choices = row(self.task, self.unit, self.source.best, self.holdout), self.budget.widget
+        options = row(self.unit, self.source.best, self.holdout)
+        choices = self.task, self.namesakes, options, self.budget.widget
         self.widget = w.VBox(
             [self.source.widget, *choices, self.problem, self.advice.widget, charts]
         )
+        self.budget.typed.observe(self._follow_sign, "value")
         own = self.task, self.unit, self.holdout, self.budget.typed
         render.on_change(self.refresh, *self.source.controls, *own)
 
@@ -105,13 +118,25 @@ class Explorer:
         if self.source.stamp() != self._stamp:
             self.open()
 
-    def _one_task(self, teams: pl.DataFrame) -> pl.DataFrame:
-        names = []
-        if "task" in teams:
-            names = teams["task"].drop_nulls().unique(maintain_order=True).to_list()
-        set_options(self.task, names)
-        visible(self.task, len(names) > 1)
-        teams = teams.filter(pl.col("task").eq_missing(self.task.value)) if names else teams
+    def _follow_sign(self, change: Any) -> None:
+        if "$" in change.new:
+            self.unit.value = "dollars"
+
+    def _forget_bound(self) -> None:
+        if self._shown not in (None, (self.source.paths(), self.task.value)):
+            self.source.best.value = ""
+            self._shown = None
+
+    def _one_task(self) -> pl.DataFrame:
+        self.namesakes.value = ""
+        self._forget_bound()
+        tasks = {each.name: each for each in named_tasks(self.source.read())}
+        set_options(self.task, list(tasks))
+        visible(self.task, len(tasks) > 1)
+        self._shown = self.source.paths(), self.task.value
+        chosen = tasks[self.task.value]
+        self.namesakes.value = styled("quiet", chosen.difference) if chosen.difference else ""
+        teams = chosen.teams
         held = has_held_out(teams)
         self.holdout.disabled = not held
         self.holdout.description = "Curves of held-out scores" if held else "No held-out data"
@@ -127,7 +152,7 @@ class Explorer:
             errors_in(self.problem, LABELS),
             warnings.catch_warnings(action="ignore", category=DataNote),
         ):
-            teams = self._one_task(self.source.read())
+            teams = self._one_task()
             scores = svg(plots.distribution_chart(teams), width=340)
             budget = self.budget.read((price_of(pool, unit) for pool in gather(teams)[0]), unit)
             advice = recommend(teams, budget, unit=unit)

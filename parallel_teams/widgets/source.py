@@ -66,9 +66,9 @@ class FileReading:
     def __init__(self) -> None:
         self.score = field(w.Dropdown, LABELS["columns.score"], 200)
         self.size = field(w.Dropdown, LABELS["columns.team_size"], 200)
-        ways = {"as the file says, or higher": None, "higher": "max", "lower": "min"}
+        ways = {"as the file says, or higher": "", "higher": "max", "lower": "min"}
         self.direction = field(w.Dropdown, LABELS["direction"], 280, options=ways)
-        marks = {"as it shows": None, ".": ".", ",": ","}
+        marks = {"as it shows": "", ".": ".", ",": ","}
         self.decimal = field(w.Dropdown, LABELS["decimal"], 200, options=marks)
         self.others = _text("columns", "cost=usd, status=", 280)
         self.floor = _text("floor", "for no score")
@@ -93,7 +93,7 @@ class FileReading:
             columns["score"] = self.score.value
         if self.size.index:
             columns["team_size"] = None if self.size.index == 1 else self.size.value
-        ways = {"direction": self.direction.value, "decimal": self.decimal.value}
+        ways = {"direction": self.direction.value or None, "decimal": self.decimal.value or None}
         typed = {"floor": typed_number(self.floor), "statuses": typed_statuses(self.statuses)}
         return {"columns": columns, **typed, **ways}
 
@@ -137,7 +137,6 @@ class Source:
         if paths and all(path.exists() for path in paths):
             if self._was_a_file and paths != self._paths:
                 self.reading.reset()
-                self.best.value = ""
             self._paths = paths
             self._was_a_file = self.kind.value == FILE
 

@@ -16,6 +16,7 @@ import numpy as np
 import polars as pl
 from markupsafe import Markup
 
+from ..analysis.flows import uptake
 from ..analysis.teamwork import TERMS, Teamwork, teamwork
 from ..analysis.theory import Stages
 from ..runs.charts import Figure, figure, rule, svg
@@ -48,9 +49,8 @@ def message_page(
     for sent in messages.slice(offset, limit).iter_rows(named=True):
         to = "" if sent["to"] is None else f" to {sent['to']}"
         when = f"step {sent['step']}" if clock == "step" else f"{sent['seconds']:,.0f} s"
-        readers = ", ".join(map(str, sent["readers"])) or "nobody"
         about = join(
-            [f"agent {sent['agent']}{to}, {when}, score ", sent["score"], f"; read by {readers}"]
+            [f"agent {sent['agent']}{to}, {when}, score ", sent["score"], f"; {uptake(sent)}"]
         )
         lines.append(
             layout.format(sent["kind"].capitalize(), sent["id"], show(sent["title"]), about)

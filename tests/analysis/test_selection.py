@@ -230,7 +230,7 @@ def test_too_little_data_is_said_with_the_runs_to_add(arms, more):
 def test_models_are_compared_in_dollars_and_never_in_agents(rng):
     cheap = pilot({10: rng.normal(60, 5, 40)}, model="small", cost=1.0)
     dear = pilot({1: rng.normal(58, 5, 40)}, model="<b>large</b>", cost=20.0)
-    with pytest.raises(SetupError, match="more than one `model`"):
+    with pytest.raises(SetupError, match="more than one model"):
         pt.recommend(pl.concat([cheap, dear]), 100)
     advice = pt.recommend(pl.concat([cheap, dear]), 20, unit="dollars")
     assert advice.reasons[0] == "Run 20 teams of 10 (small)."

@@ -190,7 +190,7 @@ def test_timings_pool_only_within_one_kind_of_processor_and_sandbox(monkeypatch)
     runs.append(run(3))
     assert runs[0].teams["timed_on"][0] == f"{processor_kind()}, bubblewrap"
     assert sorted(pool_sizes(*runs)) == [2, 2, 4]
-    with pytest.raises(ValueError, match="more than one `timed_on`"):
+    with pytest.raises(ValueError, match="more than one kind of machine"):
         pt.recommend(pl.concat(each.teams for each in runs), 4)
 
     assert pt.resume(runs[0], max_steps=2, progress=False).status == "finished"

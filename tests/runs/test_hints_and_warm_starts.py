@@ -97,7 +97,7 @@ def test_a_run_starts_from_an_earlier_winner_and_keeps_its_lineage(server):
     cold = server.run(task, max_steps=1, out="cold")
     both = pl.concat([cold.teams, second.teams])
     assert pt.selection_curve(both, [1])["expected"].sort().to_list() == [1, 5]
-    with pytest.raises(ValueError, match="more than one `start_from`"):
+    with pytest.raises(ValueError, match="more than one set of starting files"):
         pt.recommend(both, 1)
 
 
