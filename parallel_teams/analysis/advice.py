@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['CAUTION', 'TEMPERATURE', 'TOURNAMENT', 'Recommendation', 'by_chance', 'pilot_arms', 'shape', 'amount', 'percent',
-           'option_name', 'recommend']
+           'option_name', 'out_of_money', 'recommend']
 
 # %% ../../nbs/17_analysis/10_recommend.ipynb #a673dec6
 import math
@@ -41,6 +41,7 @@ from parallel_teams.analysis.pools import (
     result_frame,
     teams_for,
 )
+from ..status import StopReason
 from ..util.errors import SetupError, whole
 from ..util.markup import card, join
 from ..util.messages import Message, Setting
@@ -238,7 +239,17 @@ def _score_text(option: dict[str, Any]) -> str:
     estimate, low, high = (number(each, digits) for each in rounded)
     return f"{estimate} (95% interval {low} to {high})"
 
-# %% ../../nbs/17_analysis/10_recommend.ipynb #fc4b114c
+# %% ../../nbs/17_analysis/10_recommend.ipynb #ac9de957
+def out_of_money(teams: pl.DataFrame) -> bool:
+    return "detail" in teams and StopReason.MAX_COST in teams["detail"].cast(str)
+
+
+def _cut_off(pool: Pool, pools: list[Pool]) -> str:
+    if any(out_of_money(each.teams) for each in pools):
+        return ", cut off as early as the pilot was when its money ran out"
+    return f", cut off at minute {number(pool.teams['as_of'][0] / 60, 3)} as the pilot was"
+
+
 def _against(others: list[dict[str, Any]], sign: int) -> str:
     known = [each for each in others if each["estimate"] is not None]
     if not known:
@@ -340,8 +351,7 @@ def recommend(
     choice = option_name(best)
     pool = pools[order[0]]
     if "as_of" in pool.teams:  # both the scores and the price of a team are as of that time
-        minutes = number(pool.teams["as_of"][0] / 60, 3)
-        choice += f", cut off at minute {minutes} as the pilot was"
+        choice += _cut_off(pool, pools)
     if not enough:
         headline = f"Too little data to choose. So far the best guess is {choice}."
     else:

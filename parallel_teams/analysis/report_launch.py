@@ -11,8 +11,8 @@ from typing import Any
 
 import polars as pl
 
-from .advice import Recommendation
-from .next_runs import limits_of, limits_text
+from .advice import Recommendation, out_of_money
+from .next_runs import PoolArms, limits_of, limits_text
 from .pools import Pool
 from .report_page import Section
 from .task_names import option_text, shared_record, task_options
@@ -40,7 +40,9 @@ def _scaled(cap: float | None, factor: float) -> float | None:
     return cap and float(f"{cap * factor:.3g}")
 
 
-def _reshaped(pilot: Manifest, team: int, advice: Recommendation, seed: int) -> Manifest:
+def _reshaped(
+    pilot: Manifest, team: int, advice: Recommendation, seed: int, minutes: float | None
+) -> Manifest:
     """With a schedule, this is one of the advised brackets."""
     spec, settings = pilot.first_teams[team], pilot.settings | {"seed": seed}
     if spec.bracket is None:
@@ -49,8 +51,8 @@ def _reshaped(pilot: Manifest, team: int, advice: Recommendation, seed: int) -> 
         cap = _scaled(arm.get("max_cost"), advice.teams / arm["teams"])
         arm = arm | {"teams": advice.teams, "team_size": spec.size, "max_cost": cap}
         arm |= {"budget": None, "schedule": None}
-        if minutes := advice.arms[0].get("minutes"):
-            arm["minutes"] = minutes if minutes == spec.limits.minutes else _scaled(minutes, 1)
+        if minutes and minutes != spec.limits.minutes:
+            arm["minutes"] = float(f"{minutes:.3g}")
         arms = [{name: value for name, value in arm.items() if value is not None}]
         settings |= {"schedule": "fixed", "cuts": None, "budget": None}
     else:
@@ -67,17 +69,15 @@ def _advised_record(
     advice: Recommendation, pool: Pool, teams: pl.DataFrame, redactor: Redactor
 ) -> Manifest | None:
     """Its seed is new, since the pilot's would only replay the pilot's teams."""
-    if not {"folder", "team"} <= {*teams.columns}:
-        return None
     seeds = teams["seed"].cast(pl.Int64, strict=False).drop_nulls() if "seed" in teams else []
-    played = pool.teams.select(pl.col("folder").cast(str), pl.col("team").cast(int, strict=False))
-    for folder, team in (
-        played.drop_nulls().sort("folder", "team").unique("folder", maintain_order=True).rows()
-    ):
-        pilot = shared_record(folder, redactor)
+    samples = advice.arms.samples if isinstance(advice.arms, PoolArms) else []
+    for folder, team in dict(samples).items():
+        pilot = shared_record(str(folder), redactor)
         same_task = pilot and pool.labels.get("fingerprint") in (None, pilot.pooled_by)
         if pilot and same_task and 0 <= team < len(pilot.first_teams):
-            return _reshaped(pilot, team, advice, max([pilot.seed or 0, *seeds]) + 1)
+            capped = out_of_money(teams) and (pilot.max_cost or pilot.arm_caps)
+            minutes = None if capped else advice.arms[0].get("minutes")
+            return _reshaped(pilot, team, advice, max([pilot.seed or 0, *seeds]) + 1, minutes)
     return None
 
 # %% ../../nbs/17_analysis/29_report_launch.ipynb #d5229716
@@ -92,7 +92,7 @@ def _facts(name: str, pool: Pool, record: Manifest | None) -> dict[str, str]:
         "Played by": players(pool.teams),
         "Protocol": labels.get("round_settings") or protocol,
         "Cuts": labels.get("cuts"),
-        "Limits": limits_text(limits_of(pool)) or labels.get("limits"),
+        "The pilot's limits": limits_text(limits_of(pool)) or labels.get("limits"),
         "Tuning": labels.get("tuning") or ("the defaults" if pool.launches else None),
         "Spending cap": dollars(record.max_cost) if record and record.max_cost else None,
     }

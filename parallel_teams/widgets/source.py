@@ -65,7 +65,7 @@ def _text(key: str, hint: str, width: int = 200) -> w.Text:
 class FileReading:
     def __init__(self) -> None:
         self.score = field(w.Dropdown, LABELS["columns.score"], 200)
-        self.size = field(w.Dropdown, LABELS["columns.team_size"], 200)
+        self.size = field(w.Dropdown, LABELS["columns.team_size"], 220)
         ways = {"as the file says, or higher": "", "higher": "max", "lower": "min"}
         self.direction = field(w.Dropdown, LABELS["direction"], 280, options=ways)
         marks = {"as it shows": "", ".": ".", ",": ","}

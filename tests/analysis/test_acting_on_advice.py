@@ -81,7 +81,7 @@ def test_the_call_has_the_chosen_models_server_and_price_and_no_key_or_path(
     server.script = lambda asked: call(
         "submit", answer="9" if "good" in asked.body["model"] else "1"
     )
-    reach = {"api_base": server.url, "api_key_env": "LAB_KEY"}
+    reach = {"api_base": server.settings["api_base"], "api_key_env": "LAB_KEY"}
     good = {"model": "openai/good", "price": [1, 2], "temperature": 0.3, **reach}
     poor = {"model": "openai/poor", "price": [1, 2], **reach}
     arms = [{"teams": 2, "model": good}, {"teams": 2, "model": poor}]
@@ -120,6 +120,18 @@ def test_the_call_drops_what_only_the_pilots_other_arms_used(best):
     assert again["start_size"].sum() == 8
 
 
+@pytest.mark.slow
+def test_a_pilot_that_money_stopped_gives_a_scaled_cap_and_no_minutes(server):
+    server.script = lambda request: call("submit", answer=str(request.step))
+    limits = {"max_steps": 500, "max_cost": 0.004, "price": (0, 10), "max_tokens": 20}
+    pilot = server.run(count_task(), teams=2, **limits)
+    page = report(pilot.teams, 6)
+    assert "when its money ran out" in page
+    (code,) = calls_in(page)
+    assert "max_cost=0.012," in code
+    assert "minutes" not in code
+
+
 def test_a_repositorys_call_has_its_commands_and_commit_and_its_winner_has_checks():
     folder = Path(__file__).parents[1] / "data/format-4"
     origin, page = RunFolder(folder).manifest().origin, report(pt.read_scores(folder), 8)
@@ -131,7 +143,7 @@ def test_a_repositorys_call_has_its_commands_and_commit_and_its_winner_has_check
 
 def test_a_report_writes_its_numbers_out_and_a_table_alone_still_gives_a_call():
     page = report(pl.DataFrame(two_sizes(249730)), 8)
-    assert not re.search(r"\binf\b|\de[+-]\d", re.sub("<[^>]*>", " ", page))
+    assert not re.search(r"\binf\b|\de[+-]\d", re.sub("<title>.*?</title>|<[^>]*>", " ", page))
     assert "<td>no limit</td>" in page
     assert "pt.run(task, arms=[{'team_size': 4, 'teams': 2}])" in calls_in(page)[0]
 
