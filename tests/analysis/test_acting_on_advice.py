@@ -85,7 +85,9 @@ def test_the_call_has_the_chosen_models_server_and_price_and_no_key_or_path(
     good = {"model": "openai/good", "price": [1, 2], "temperature": 0.3, **reach}
     poor = {"model": "openai/poor", "price": [1, 2], **reach}
     arms = [{"teams": 2, "model": good}, {"teams": 2, "model": poor}]
-    prompts = {"identity": f"You are {{number}}. See {task_folder}/a with f3a9c1d27b6e48f0."}
+    prompts = {
+        "identity": f"You are {{number}}. See {task_folder}/a with sk-f3a9c1d2Zx9KQw7Er5Ty3Ui1."
+    }
     pilot = pt.run(task_folder, arms=arms, max_steps=1, max_cost=5, prompts=prompts, progress=False)
     budget = round(3.5 * pilot.teams["cost"][0], 6)
     page = report(pilot.teams, budget, unit="dollars")
@@ -142,7 +144,8 @@ def test_a_repositorys_call_has_its_commands_and_commit_and_its_winner_has_check
 
 
 def test_a_report_writes_its_numbers_out_and_a_table_alone_still_gives_a_call():
-    page = report(pl.DataFrame(two_sizes(249730)), 8)
+    frame = pl.DataFrame(two_sizes(249730)).with_columns(pl.col("score") * pl.col("team_size") ** 3)
+    page = report(frame, 8)
     assert not re.search(r"\binf\b|\de[+-]\d", re.sub("<title>.*?</title>|<[^>]*>", " ", page))
     assert "<td>no limit</td>" in page
     assert "pt.run(task, arms=[{'team_size': 4, 'teams': 2}])" in calls_in(page)[0]

@@ -252,7 +252,7 @@ def timed(frame, seconds, status):
 def test_advice_from_a_stopped_pilot_carries_its_time_limit():
     frame = timed(pilot({1: range(9), 5: range(50, 59)}, cost=5.0), 600.0, "stopped")
     advice = pt.recommend(frame, 45, unit="dollars")
-    assert advice.reasons[0] == "Run 9 teams of 5, cut off at minutes=10 as the pilot was."
+    assert advice.reasons[0] == "Run 9 teams of 5, cut off at minute 10 as the pilot was."
 
 
 def test_a_false_start_is_named_and_winds_nothing_back():
