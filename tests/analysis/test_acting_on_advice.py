@@ -78,9 +78,12 @@ def test_the_call_has_the_chosen_models_server_and_price_and_no_key_or_path(
     server, task_folder, monkeypatch
 ):
     monkeypatch.setenv("LAB_KEY", "f3a9c1d27b6e48f0")
-    server.script = lambda asked: call(
-        "submit", answer="9" if "good" in asked.body["model"] else "1"
-    )
+
+    def script(request):
+        guess = 731942 if "good" in request.body["model"] else 731940
+        return [call("bash", command=f"echo {guess} > answer.json"), call("submit")]
+
+    server.script = script
     reach = {"api_base": server.settings["api_base"], "api_key_env": "LAB_KEY"}
     good = {"model": "openai/good", "price": [1, 2], "temperature": 0.3, **reach}
     poor = {"model": "openai/poor", "price": [1, 2], **reach}
@@ -100,7 +103,7 @@ def test_the_call_has_the_chosen_models_server_and_price_and_no_key_or_path(
         f"max_cost={budget}", "max_cost=5"
     )
     run = launched(code)
-    assert run.teams.select("model", "score").rows() == [("openai/good", 9)] * 3
+    assert run.teams.select("model", "score").rows() == [("openai/good", 0)] * 3
     (profile,) = RunFolder(run.path).manifest().settings["profiles"].values()
     assert {name: profile[name] for name in good} == good
 
