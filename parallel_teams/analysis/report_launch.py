@@ -44,7 +44,7 @@ def _reshaped(
     pilot: Manifest, team: int, advice: Recommendation, seed: int, minutes: float | None
 ) -> Manifest:
     """With a schedule, this is one of the advised brackets."""
-    spec, settings = pilot.first_teams[team], pilot.settings | {"seed": seed}
+    spec, settings = pilot.first_teams[team], dict(pilot.settings)
     if spec.bracket is None:
         specs, runs = [(advice.teams, spec)], 1
         arm = settings["arms"][spec.arm]
@@ -61,7 +61,7 @@ def _reshaped(
     after, before = (sum(n * each.size for n, each in own) for own in (specs, pilot.arms))
     budget, unit = advice.options.select("budget", "unit").row(0)
     cap = budget / runs if unit == "dollars" else _scaled(pilot.max_cost, after / before)
-    settings = _for_arms(settings | {"max_cost": cap}, arms)
+    settings = _for_arms(settings | {"max_cost": cap, "seed": seed}, arms)
     return pilot.model_copy(update={"settings": settings, "arms": specs})
 
 
@@ -69,7 +69,7 @@ def _advised_record(
     advice: Recommendation, pool: Pool, teams: pl.DataFrame, redactor: Redactor
 ) -> Manifest | None:
     """Its seed is new, since the pilot's would only replay the pilot's teams."""
-    seeds = teams["seed"].cast(pl.Int64, strict=False).drop_nulls() if "seed" in teams else []
+    seeds = teams.get_column("seed", default=pl.Series()).cast(int, strict=False).drop_nulls()
     samples = advice.arms.samples if isinstance(advice.arms, PoolArms) else []
     for folder, team in dict(samples).items():
         pilot = shared_record(str(folder), redactor)

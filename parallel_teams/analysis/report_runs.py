@@ -138,10 +138,7 @@ def _key_posts(
 # %% ../../nbs/17_analysis/30_report_runs.ipynb #a2234586
 def _how_it_was_tested(folder: RunFolder, best: Best) -> dict[str, str]:
     teams = frames.teams(folder)
-    scores = (
-        teams.filter(pl.col("team") == best.team)["holdout_score"] if best.team is not None else []
-    )
-    held_out = next(iter(scores), None)
+    held_out = dict(teams.select("team", "holdout_score").rows()).get(best.team)
     if held_out is None:
         facts = {"Held-out score": "None is on record."}
     elif has_held_out(teams):
