@@ -89,7 +89,7 @@ def test_the_call_has_the_chosen_models_server_and_price_and_no_key_or_path(
     poor = {"model": "openai/poor", "price": [1, 2], **reach}
     arms = [{"teams": 2, "model": good}, {"teams": 2, "model": poor}]
     prompts = {
-        "identity": f"You are agent {{number}}. See {task_folder}/a with sk-f3a9c1d2Zx9KQw7Er5Ty3Ui1."
+        "identity": f"You are agent {{number}}. {task_folder}/a with sk-f3a9c1d2Zx9KQw7Er5Ty3Ui1."
     }
     pilot = pt.run(task_folder, arms=arms, max_steps=1, max_cost=5, prompts=prompts, progress=False)
     budget = round(3.5 * pilot.teams["cost"][0], 6)
