@@ -80,7 +80,7 @@ PAGE = """<!doctype html>
 body { font: 15px/1.5 system-ui, sans-serif; color: #222; background: #fff; max-width: 820px;
        margin: 2em auto; padding: 0 1em; overflow-wrap: anywhere }
 h2 { margin: 1.6em 0 0; border-bottom: 2px solid #222 } h3 { margin: 1.8em 0 .4em }
-svg { width: 100%; max-width: 600px; height: auto; display: block; margin: 1em 0 }
+svg { width: 100%; max-width: 520px; height: auto; display: block; margin: 1em 0 }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums; overflow-wrap: normal }
 th, td { padding: .25em .7em; border-bottom: 1px solid #ddd; text-align: left }
 .table { overflow-x: auto } td:first-child { min-width: 5em }
