@@ -229,6 +229,9 @@ def main(
     """A resume has `changes`, as JSON. A first start has just been checked by its launcher."""
     folder = RunFolder(Path(path))
     os.set_inheritable(int(lock), False)
+    log = logging.StreamHandler()
+    log.setFormatter(logging.Formatter("%(levelname)s: %(message)s"))  # the lab looks for this
+    logging.getLogger("parallel_teams").addHandler(log)
     signal.signal(signal.SIGTERM, lambda *_: folder.ask_to_stop())
     with ExitStack() as held:
         try:

@@ -24,7 +24,7 @@ from typing import IO, Any
 from .runner import execute_run
 from .saved import save_launch
 from ..runs.backend import check_machine
-from ..runs.folder import OUT, RunFolder, runs_in
+from ..runs.folder import OUT, RESUMED, RunFolder, runs_in
 from ..runs.handle import Run
 from ..runs.manifest import Lineage
 from ..runs.private import refuse_keys_in
@@ -138,6 +138,9 @@ def start_runner(
         log_path.open("ab") as out,
         log_path.open(encoding="utf-8", errors="replace", newline="") as log,
     ):
+        if arguments:
+            out.write(f"\n{RESUMED} {time.ctime()}\n".encode())
+            out.flush()
         log.seek(0, os.SEEK_END)
         pipes: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": out, "stderr": out}
         fd = lock.fileno()

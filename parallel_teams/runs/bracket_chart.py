@@ -15,7 +15,7 @@ import altair as alt
 import polars as pl
 
 from . import brackets, frames
-from .charts import PALETTE, Figure, figure, players
+from .charts import HOVER, PALETTE, Figure, figure, players, with_hover
 from .folder import RunFolder
 from .winner import find_best
 from ..status import Status
@@ -23,9 +23,8 @@ from ..store.database import Store
 from ..util.errors import SetupError
 from ..verdicts import BETTER
 
-# %% ../../nbs/16_runs/17_bracket_chart.ipynb #7404c5fc
+# %% ../../nbs/16_runs/17_bracket_chart.ipynb #1db495fd
 MAX_LANES = 24
-_ABOVE = "-1 - scale('strokeWidth', datum.size) / 2"  # a label clears its lane, however thick
 STATES = {"led": PALETTE[1], "went on": PALETTE[0], "was cut": "#B8B8B8"}
 
 
@@ -53,6 +52,25 @@ def _stretches(teams: pl.DataFrame, cuts: pl.DataFrame) -> Iterator[dict[str, An
             led = place == 0 and team["score"] is not None
             if end > start:
                 yield stretch(end, team["team_size"], team["score"], "led" if led else "went on")
+
+# %% ../../nbs/16_runs/17_bracket_chart.ipynb #6ce5fd99
+_LETTER = 6 / 560  # of the chart's width
+_CLEAR = "(1 + scale('strokeWidth', datum.size) / 2)"  # a label clears its lane, however thick
+_SIDES = {"above": ("bottom", f"-{_CLEAR}"), "below": ("top", f"1 + {_CLEAR}")}
+
+
+def _with_sides(stretches: pl.DataFrame) -> pl.DataFrame:
+    free: dict[tuple[int, str], float] = {}  # how far from the left each side is still empty
+    sides = []
+    for team, end, text in stretches.select("team", "end", "text").reverse().iter_rows():
+        side = next((each for each in _SIDES if end <= free.get((team, each), 1)), None)
+        left = end - _LETTER * (len(text) + 1)
+        if left < -3 * _LETTER:  # it would reach the team's number
+            side = None
+        if side:
+            free[team, side] = left
+        sides.append(side)
+    return stretches.with_columns(side=pl.Series(sides[::-1], dtype=pl.String))
 
 # %% ../../nbs/16_runs/17_bracket_chart.ipynb #dcf0a7b9
 def _story(folder: RunFolder, teams: pl.DataFrame, highest: bool) -> str:
@@ -92,8 +110,12 @@ def bracket_chart(
     rows = _stretches(teams.head(MAX_LANES), brackets.cuts(manifest))
     schema = {"team": int, "start": float, "end": float, "size": int, "text": str, "state": str}
     data = pl.DataFrame(list(rows), schema=schema)
+    if teams["schedule"][0] == "tournament":
+        data = data.with_columns(text=pl.format("{} ({})", "text", "size"))
+    data = with_hover(_with_sides(data), "Team {team} {state}: {text}")
 
-    axis = alt.Axis(format=".0%", values=[0, *manifest.first_teams[lanes[0]].cuts, 1])
+    ticks = [0, *manifest.first_teams[lanes[0]].cuts, 1]
+    axis = alt.Axis(format=".0%", values=ticks, labelOverlap="greedy", labelSeparation=4)
     x = {
         name: alt.X(f"{name}:Q", title="Share of the limit", axis=axis).scale(domain=[0, 1])
         for name in ("start", "end")
@@ -103,17 +125,16 @@ def bracket_chart(
     width = alt.StrokeWidth("size:Q", legend=None).scale(
         domain=[0, teams["seats"][0]], range=[2, 14]
     )
-    label = pl.format("{} ({})", "text", "size") if teams["schedule"][0] == "tournament" else "text"
-    layers = [
-        base.mark_rule().encode(x["start"], colour, width, x2="end:Q"),
-        base.properties(data=data.with_columns(text=label))
-        .mark_text(align="right", baseline="bottom", dx=-2, fontSize=10, dy=alt.expr(_ABOVE))
-        .encode(x["end"], text="text:N"),
-    ]
+    layers = [base.mark_rule().encode(x["start"], colour, width, x2="end:Q", **HOVER)]
+    for side, (baseline, offset) in _SIDES.items():
+        labels = base.properties(data=data.filter(side=side)).encode(x["end"], text="text:N")
+        look: dict[str, Any] = {"baseline": baseline, "dy": alt.expr(offset)}
+        layers.append(labels.mark_text(align="right", dx=-2, fontSize=10, **look))
     key = f"At each cut: the best score, where {BETTER[manifest.direction]} is better"
     key += ", and the team's size." if teams["schedule"][0] == "tournament" else "."
     if len(teams) > len(lanes):
         key += f" Not shown: {len(teams) - len(lanes)} more teams."
     subtitle = [players(teams), key, *textwrap.wrap(_story(folder, teams, highest), 105)]
     title = f"{manifest.task}: {teams['schedule'][0]} of {teams['seats'][0]:,} seats"
-    return figure(*layers, title=title, subtitle=subtitle, height=24 * len(lanes) + 10)
+    lane = 40 if "below" in data["side"] else 26
+    return figure(*layers, title=title, subtitle=subtitle, height=lane * len(lanes) + 10)

@@ -16,6 +16,7 @@ import polars as pl
 import vl_convert
 from markupsafe import Markup
 
+from ..settings.options import ROUNDS
 from ..util.markup import NO_MODEL
 from ..verdicts import BETTER
 
@@ -157,11 +158,13 @@ def kind_of_team(teams: pl.DataFrame) -> pl.Expr:
         kind = pl.when(pl.col("schedule") == "fixed").then(kind).otherwise("schedule")
     names = ("model", "limits", "tuning")
     varying = [name for name in names if name in teams and teams[name].n_unique() > 1]
-    shared = pl.col("team_size") > 1  # a solo agent has no use for its protocol
-    if "protocol" in teams and teams.filter(shared)["protocol"].n_unique() > 1:
-        kind = pl.concat_str(
-            kind, pl.when(shared).then("protocol"), separator=", ", ignore_nulls=True
-        )
+    if "protocol" in teams:
+        # A solo agent has no use for a forum's protocol, but it can work in rounds.
+        used = (pl.col("team_size") > 1) | (pl.col("protocol") == ROUNDS)
+        protocols = set(teams.filter(used)["protocol"])
+        if len(protocols) > 1 or (ROUNDS in protocols and len(teams.filter(~used))):
+            named = pl.when(used).then("protocol")
+            kind = pl.concat_str(kind, named, separator=", ", ignore_nulls=True)
     return pl.concat_str(kind, *varying, separator=", ", ignore_nulls=True)
 
 

@@ -49,7 +49,7 @@ def _card(folder: RunFolder) -> str:
         "" if "model" in apart else teams["model"][0] or NO_MODEL,
         "" if "limits" in apart else teams["limits"][0],
         f"max_cost={manifest.max_cost:g}" if manifest.max_cost else "",
-        summary(teams, folder.measuring(), spending(folder, teams)),
+        summary(teams, folder.measuring(), spending(folder, teams), scores=not best),
         isolation_note(manifest),
     ]
     title, winner = f"{manifest.task}: {folder.status()}", winner_card(best) if best else ""

@@ -60,9 +60,10 @@ def give_hint(folder: RunFolder, text: str, team: int | None = None) -> None:
 
 
 def hints_frame(folder: RunFolder) -> pl.DataFrame:
-    heard = Counter[int]()
-    for readers in frames.read_stores(folder, summaries.hint_readers)[0].values():
-        heard.update(readers)
-    rows = [(*vars(hint).values(), heard[hint.number]) for hint in read_hints(folder)]
+    hints, heard = read_hints(folder), Counter[int]()
+    if hints:
+        for readers in frames.read_stores(folder, summaries.hint_readers)[0].values():
+            heard.update(readers)
+    rows = [(*vars(hint).values(), heard[hint.number]) for hint in hints]
     schema = {"hint": int, "time": float, "team": int, "text": str, "heard_by": int}
     return pl.DataFrame(rows, schema=schema, orient="row")

@@ -21,6 +21,7 @@ from .manifest import Manifest
 from .spending import Spending, spending
 from ..status import Status
 from ..util.markup import counted
+from ..util.wording import dollars
 
 # %% ../../nbs/16_runs/22_progress.ipynb #4c64a834
 NEARLY = 0.99
@@ -73,15 +74,18 @@ def _counts(teams: pl.DataFrame) -> Iterator[str]:
     yield counted(int(teams["steps"].sum()), "step")
 
 
-def _results(teams: pl.DataFrame, spent: Spending) -> Iterator[str]:
+def _scores(teams: pl.DataFrame) -> Iterator[str]:
     best = teams["score"].max() if teams["direction"][0] == "max" else teams["score"].min()
     if isinstance(best, float):
         yield f"best {best:.6g}"
     starter = teams["starter_score"].mean() if "starter_score" in teams else None
     if isinstance(starter, float):
         yield f"starter {starter:.6g}"
+
+
+def _costs(teams: pl.DataFrame, spent: Spending) -> Iterator[str]:
     if spent.cost:
-        yield f"${spent.cost:,.2f}"
+        yield dollars(spent.cost)
     if spent.unsettled >= 0.005:
         yield f"up to ${spent.unsettled:,.2f} unsettled"
     if cached := cached_share(teams):
@@ -91,8 +95,12 @@ def _results(teams: pl.DataFrame, spent: Spending) -> Iterator[str]:
         yield f"halving saved {saved:.0%} of its budget"
 
 
-def summary(teams: pl.DataFrame, final_round: str = "", spent: Spending | None = None) -> str:
-    parts = [*_counts(teams), *_results(teams, spent or Spending())]
+def summary(
+    teams: pl.DataFrame, final_round: str = "", spent: Spending | None = None, scores: bool = True
+) -> str:
+    """Leave out the `scores` where the winner is shown, since a final round measures it anew."""
+    shown = _scores(teams) if scores else ()
+    parts = [*_counts(teams), *shown, *_costs(teams, spent or Spending())]
     if "detail" in teams:  # a team that is at work has one only while it is held back or measured
         details = teams.filter(status=Status.RUNNING)["detail"].drop_nulls().sort()
         for _, same in groupby(details, lambda detail: detail.partition(":")[0]):

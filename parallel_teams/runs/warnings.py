@@ -66,8 +66,6 @@ def _of_the_scores(folder: RunFolder, status: Status, teams: pl.DataFrame) -> It
             Setting("remeasure"),
             " is 0.",
         )
-    if manifest.audited and not status.live:
-        yield from _passed_over(folder)
     bound = teams["best_possible"][0]
     if bound is not None and any(beats(s, bound, manifest.direction) for s in scored["score"]):
         yield f"A score beats the best possible, {bound:g}. Read the winner before you believe it."
@@ -119,9 +117,12 @@ def _of_the_advisor(folder: RunFolder) -> Iterator[str]:
         )
 
 
-def run_warnings(folder: RunFolder) -> Iterator[str]:
+def run_warnings(folder: RunFolder, passed_over: bool = True) -> Iterator[str]:
+    """The lab lists the submissions that were `passed_over` by itself."""
     status, teams = folder.status(), frames.teams(folder)
     yield from _of_the_ending(folder, status, teams)
+    if passed_over and folder.manifest().audited and not status.live:
+        yield from _passed_over(folder)
     yield from _of_the_scores(folder, status, teams)
     yield from _of_the_files(folder, status)
     yield from _of_the_advisor(folder)

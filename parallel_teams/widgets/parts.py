@@ -59,7 +59,7 @@ STYLE = """<style>
 .pt-wide { overflow-x: auto; margin: 8px 0 }
 .pt-wide td:first-child, .pt-wide th:first-child { text-align: left }
 .pt-scroll { max-height: 230px; overflow: auto }
-.pt-winner { max-height: 520px; overflow: auto }
+.pt-lab tr.pt-pruned { color: var(--jp-ui-font-color2) }
 .pt-lab .widget-hbox > .widget-html { align-self: center }
 .pt-lab .widget-tab-contents .widget-tab-contents { padding: 8px }
 .pt-break { border-top: 2px solid var(--jp-brand-color1); margin-top: 10px; font-weight: bold }

@@ -115,7 +115,8 @@ def test_the_cached_share_is_in_the_frames_the_line_and_the_lab(server, task):
     run = server.run(task, team_size=2, max_steps=1, **CACHES)
     assert [*run.teams["cached_share"], *run.agents["cached_share"]] == [0.9] * 3
     assert "90% of input cached" in summary(run.teams)
-    for table in leaderboard(run.teams, 0), agent_states(run.teams, run.agents, 0):
+    plan = RunFolder(run.path).manifest()
+    for table in leaderboard(plan, run.teams, 0), agent_states(plan, run.teams, run.agents, 0):
         assert "<th>cached</th>" in table
         assert "<td>90%</td>" in table
 

@@ -203,7 +203,7 @@ def test_an_agent_that_is_done_takes_the_teams_best_and_is_no_failure(server):
     assert work.flows.select("via", "source", "agent", "score").rows() == [("start", 1, 0, 2)]
     assert work.diffusion.filter(agent=0)["reached"].to_list() == [True]
     assert (run.status, list(run_warnings(folder))) == ("finished", [])
-    assert agent_states(run.teams, run.agents, 0).count("ended: done") == 2
+    assert agent_states(folder.manifest(), run.teams, run.agents, 0).count("ended: done") == 2
 
 
 def test_a_merge_is_one_flow_and_no_refused_adoption():
