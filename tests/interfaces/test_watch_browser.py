@@ -1,5 +1,6 @@
 """From a run to its result, in the Watch tab of a real browser. The model is scripted."""
 
+import os
 import re
 import threading
 
@@ -7,7 +8,7 @@ import pytest
 from helpers import call, count_task
 from playwright.sync_api import expect
 from repos import git, make_repo, solver_task
-from test_lab_browser import HOSTILE, enter, field, jupyter, page, picture, press, shown, tab
+from test_lab_browser import HOSTILE, enter, field, jupyter, page, press, shown, tab
 
 import parallel_teams as pt
 
@@ -20,6 +21,13 @@ def watch(page, run):
     page.get_by_placeholder("or a run folder's path").fill(str(run.path))
     page.keyboard.press("Enter")
     expect(shown(page, f"Folder: {run.path}")).to_be_visible()
+
+
+def picture(page, name, top):
+    """The view is taller than the window, so this keeps the window, with `top` at its top."""
+    if folder := os.environ.get("SCREENSHOTS"):
+        shown(page, top).evaluate("e => e.scrollIntoView()")
+        page.screenshot(path=f"{folder}/{name}.png")
 
 
 def overlapping_labels(chart):
@@ -40,7 +48,8 @@ def ends_in_a_branch(page, server):
     honest = "git checkout -q .; sed -i s/10/4/ src/solver/__init__.py; seq -f '# line %g' 200"
     steps = (f"{each} >> src/solver/__init__.py" for each in (cheat, honest))
     server.play([each for step in steps for each in (call("bash", command=step), call("submit"))])
-    run = server.run(solver_task(repo), max_steps=1)
+    solo = {"teams": 1, "team_size": 1, "max_steps": 1}
+    run = pt.run(solver_task(repo), progress=False, **solo, **server.settings)
     watch(page, run)
     expect(shown(page, "The gain is 6.")).to_be_visible()
     expect(shown(page, "Submission 1 of team 0 failed “one score”.")).to_be_visible()
@@ -61,7 +70,7 @@ def ends_in_a_branch(page, server):
     assert patch.evaluate("box => box.scrollTop") == 300
     expect(page.locator(".pt-error:visible")).to_have_count(0)
     tab(page, "Leaderboard")
-    picture(page, "result")
+    picture(page, "result", "solver: finished")
 
 
 def a_tournament_is_followed(page, server):
@@ -69,11 +78,12 @@ def a_tournament_is_followed(page, server):
     hinted, ending = threading.Event(), threading.Event()
 
     def script(request):
-        if request.step >= 13:
-            (hinted if request.step == 13 else ending).wait(120)
+        if len(server.requests) > 4 * 12:
+            (ending if "onerror" in request.text else hinted).wait(120)
         return call("submit", answer=str(1.2345 + (request.step > 10) * len(server.requests)))
 
     server.script = script
+    server.requests.clear()
     shape = {"teams": 4, "team_size": 1, "schedule": "tournament", "cuts": [0.5, 0.55, 0.6]}
     priced = server.settings | {"price": (0, 1000), "max_tokens": 300, "concurrency": 2}
     run = pt.start(count_task(), max_steps=20, minutes=60, **shape, **priced)
@@ -98,7 +108,7 @@ def a_tournament_is_followed(page, server):
     expect(refusal := shown(page, "was pruned, and will not work again")).to_be_visible()
     assert abs(refusal.bounding_box()["y"] - hint.bounding_box()["y"]) < 60
     expect(shown(page, "Sent.")).to_have_count(0)
-    picture(page, "tournament")
+    picture(page, "tournament", "task: running")
     shown(page, "4 (3 new)").click()
     expect(refusal).to_have_count(0)
     ending.set()
@@ -118,4 +128,4 @@ def test_a_repository_a_tournament_and_a_resume(page, server):
     assert len(run.steps) == 4 * 21
     tab(page, "Agents")
     expect(shown(page, re.compile(r"from team \d, cut 3"))).to_be_visible()
-    picture(page, "resumed")
+    picture(page, "resumed", "task: finished")
