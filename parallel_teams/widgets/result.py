@@ -66,8 +66,8 @@ def passed_over(audits: pl.DataFrame) -> Markup:
 _COPY = Markup(
     """<button class="jupyter-button jupyter-widgets widget-button" onclick="
     const box = this.parentNode.querySelector('textarea'); box.closest('details').open = true;
-    box.select(); if (document.execCommand('copy')) this.textContent = 'Copied'"
-    onblur="this.textContent = 'Copy the summary'">Copy the summary</button>"""
+    box.select(); if (document.execCommand('copy')) this.textContent = 'Copied';
+    setTimeout(() => { this.textContent = 'Copy the summary' }, 2000)">Copy the summary</button>"""
 )
 _TEXT = Markup(
     """<textarea readonly rows="16" aria-label="Summary" style="width: 100%; box-sizing: border-box;
