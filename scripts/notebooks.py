@@ -47,7 +47,7 @@ def rebuilt(root: Path) -> dict[Path, bytes]:
             clean(copy / path)
         subprocess.run([Path(sys.executable).with_name("nbdev-export")], cwd=copy, check=True)
         bundled = shutil.copytree(copy / "nbs/experiments", copy / BUNDLED, ignore=HIDDEN)
-        for name in ("demo", "example_task", "study"):
+        for name in ("demo", "example_task", "skills", "study"):
             shutil.copytree(root / "data" / name, bundled / name, ignore=HIDDEN)
         for name in ("lab", "tutorial", "findings"):
             shutil.copy(copy / f"nbs/{name}.ipynb", bundled)

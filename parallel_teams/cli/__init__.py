@@ -127,7 +127,9 @@ def _add_other_commands(choices: Any) -> None:
     for function in (commands.tasks, commands.prompts):
         _add(choices, function)
     _add_reading(_add(choices, commands.report))
-    _add(choices, commands.init).add_argument("folder", nargs="?", default=".")
+    init = _add(choices, commands.init)
+    init.add_argument("folder", nargs="?", default=".")
+    init.add_argument("--skill", action="store_true", help="only the skill for your coding agent")
 
 
 def _parser() -> ArgumentParser:

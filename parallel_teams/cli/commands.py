@@ -282,11 +282,14 @@ def doctor(**settings: Any) -> int:
     return int(not ready)
 
 
-def init(folder: str) -> int:
-    """Copy out a task folder, settings.ini and the notebooks. Nothing is replaced."""
-    from parallel_teams.starter import copy_starter
+def init(folder: str, skill: bool) -> int:
+    """Copy out a task folder, settings.ini, the notebooks and a skill. Nothing is replaced."""
+    from parallel_teams.starter import copy_skill, copy_starter
 
-    written = [f"Wrote {path}" for path in copy_starter(folder)]
-    say("\n".join(written) or "All the files are there.")
-    say("In that folder, try: parallel-teams run example_task --harness search")
+    copied = copy_skill(folder) if skill else copy_starter(folder)
+    say("\n".join(f"Wrote {path}" for path in copied) or "All the files are there.")
+    if skill:
+        say("Ask your coding agent, for example: Use parallel-teams to make the parser faster.")
+    else:
+        say("In that folder, try: parallel-teams run example_task --harness search")
     return 0

@@ -57,7 +57,9 @@ class Lab(w.VBox):  # type: ignore[misc]  # ipywidgets has no types
         style = w.HTML(STYLE, layout={"display": "none"})
         super().__init__([style, render.problem, render.tick_problem, self.tabs])
         self.add_class("pt-lab")
-        render.start()
+        self.poller = parts.ColabPoller(render, self) if parts.in_colab() else None
+        if not self.poller:
+            render.start()
 
     def watch(self, path: Path) -> None:
         self.monitor.open(path)
@@ -101,6 +103,7 @@ _OPEN: dict[Path, Lab] = {}
 def lab(run: Run | str | Path | None = None, *, folder: str | Path = "runs") -> Lab:
     """The widget for launching, watching and comparing runs, which it keeps in `folder`.
 
+    If that is inside a repository, runs on the repository are kept beside it, and are listed too.
     It opens on `run` if one is given, or else on the newest live run, or else on the launch form.
     With no runs at all, it shows the study that comes with the package.
     """
@@ -112,4 +115,6 @@ def lab(run: Run | str | Path | None = None, *, folder: str | Path = "runs") -> 
     if paths := chosen or [path for path in app.picker.runs() if RunFolder(path).alive()]:
         app.render.submit(lambda: app.watch(paths[0]))
     app.render.submit(app.refresh)
+    if app.poller:
+        app.poller.start_in_page()
     return app
