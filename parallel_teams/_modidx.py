@@ -6728,6 +6728,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                             'parallel_teams/widgets/parts.py'),
                                               'parallel_teams.widgets.parts.styled': ( '20_interfaces/parts.html#styled',
                                                                                        'parallel_teams/widgets/parts.py'),
+                                              'parallel_teams.widgets.parts.tabs': ( '20_interfaces/parts.html#tabs',
+                                                                                     'parallel_teams/widgets/parts.py'),
                                               'parallel_teams.widgets.parts.visible': ( '20_interfaces/parts.html#visible',
                                                                                         'parallel_teams/widgets/parts.py')},
             'parallel_teams.widgets.plan': { 'parallel_teams.widgets.plan.cost_ceiling': ( '20_interfaces/launch_plan.html#cost_ceiling',

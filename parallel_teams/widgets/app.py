@@ -51,8 +51,8 @@ class Lab(w.VBox):  # type: ignore[misc]  # ipywidgets has no types
             "Teamwork": (self.teamwork.widget, self.teamwork.open),
             "Theory": (self.theory.widget, self.theory.refresh),
         }
-        views, self._draw = zip(*tabs.values(), strict=True)
-        self.tabs = w.Tab(views, titles=list(tabs))
+        self._draw = [draw for _, draw in tabs.values()]
+        self.tabs = parts.tabs({title: view for title, (view, _) in tabs.items()})
         render.on_change(self.refresh, self.tabs)
         style = w.HTML(STYLE, layout={"display": "none"})
         super().__init__([style, render.problem, render.tick_problem, self.tabs])

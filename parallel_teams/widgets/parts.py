@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['STYLE', 'POLL_SCRIPT', 'Fetch', 'Sample', 'Show', 'RECORDED_RUN', 'STUDY_SCORES', 'BASELINE', 'styled', 'note', 'row',
-           'column', 'visible', 'field', 'set_options', 'errors_in', 'Notice', 'RenderThread', 'in_colab',
+           'column', 'tabs', 'visible', 'field', 'set_options', 'errors_in', 'Notice', 'RenderThread', 'in_colab',
            'ColabPoller', 'Feed', 'ChangingFeed', 'run_label', 'run_selector', 'launch_folders', 'RunPicker']
 
 # %% ../../nbs/20_interfaces/04_parts.ipynb #2ce1e10d
@@ -13,6 +13,7 @@ import math
 import os
 import queue
 import threading
+import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -90,6 +91,13 @@ def row(*children: w.Widget) -> w.HBox:
 
 def column(*children: w.Widget, basis: str = "380px", **layout: str) -> w.VBox:
     return w.VBox(children, layout={"flex": f"1 1 {basis}", "min_width": "0", **layout})
+
+
+def tabs(views: Mapping[str, w.Widget]) -> w.Tab:
+    widget = w.Tab(list(views.values()))
+    for index, title in enumerate(views):
+        widget.set_title(index, title)  # Colab's ipywidgets has no `titles`
+    return widget
 
 
 def visible(widget: w.Widget, shown: object) -> None:
@@ -255,6 +263,9 @@ class ColabPoller:
     """Has Colab's page drive `render`, and sends what other threads change under `root`."""
 
     def __init__(self, render: RenderThread, root: w.Widget) -> None:
+        if not w.__version__.startswith("7."):
+            cure = "run `%pip install ipywidgets==7.7.1`, and restart the session"
+            warnings.warn(f"If Colab does not draw the lab, {cure}.", stacklevel=1)
         self._render, self._root = render, root
         self._unsent = queue.SimpleQueue[tuple[w.Widget, str]]()
         self._name = f"parallel_teams.{root.model_id}"
