@@ -273,7 +273,7 @@ class ColabPoller:
 
     def start_in_page(self) -> None:
         """The script lasts as long as the output of the cell that calls this."""
-        display(Javascript(POLL_SCRIPT % self._name))
+        display(Javascript(POLL_SCRIPT % self._name))  # type: ignore[no-untyped-call]
 
     def _answer(self) -> None:
         if self._root.comm is None:  # the lab was closed
