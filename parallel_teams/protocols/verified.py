@@ -149,13 +149,9 @@ def _finding(agent: Agent, id: int) -> SubmissionRow:
     return evidence
 
 
-def _own_checks(agent: Agent) -> list[Entry]:
-    return [entry for entry in agent.notes("adoption") if entry["agent"] == agent.number]
-
-
 async def _score_again(agent: Agent, id: int, evidence: SubmissionRow) -> tuple[Verdict, float]:
-    for entry in _own_checks(agent):
-        if entry["post"] == id and entry["score"] is not None:
+    for entry in (*agent.notes("adoption"), *agent.notes("rescored")):
+        if (entry["agent"], entry["post"]) == (agent.number, id) and entry["score"] is not None:
             return Verdict(entry["score"]), 0.0
     files = StoredFiles(agent.team.store, evidence.files)
     board = agent.team.scoreboard
@@ -174,7 +170,8 @@ def _better_finding(agent: Agent, than: SubmissionRow) -> dict[str, str]:
 # %% ../../nbs/08_forum/15_verified.ipynb #2d2b8eee
 async def confirm(agent: Agent, id: int, difference: str, copy: bool) -> str:
     team, own, evidence = agent.team, agent.best_score, _finding(agent, id)
-    direction, earlier = team.task.direction, _own_checks(agent)
+    direction = team.task.direction
+    earlier = [entry for entry in agent.notes("adoption") if entry["agent"] == agent.number]
     verdict, waited = await _score_again(agent, id, evidence)
     better = [
         e["post"] for e in earlier if e["adopted"] and beats(e["score"], verdict.score, direction)
@@ -216,7 +213,7 @@ async def merge(agent: Agent, id: int) -> str:
     into yours, three-way, keeping your own changes. Conflicts are marked."""
     team, evidence = agent.team, _finding(agent, id)
     verdict, waited = await _score_again(agent, id, evidence)
-    agent.note("adoption", post=id, wait_seconds=waited, adopted=False, score=verdict.score)
+    agent.note("rescored", post=id, wait_seconds=waited, score=verdict.score)
     starter = team.scoreboard.starter
     start = start_score(starter, evidence) if starter else None
     if not beats(verdict.score, start, team.task.direction):

@@ -18,6 +18,7 @@ from markupsafe import Markup
 
 from ..settings.options import ROUNDS
 from ..util.markup import NO_MODEL
+from ..util.numbers import number
 from ..verdicts import BETTER
 
 # %% ../../nbs/16_runs/16_charts.ipynb #5dd7619b
@@ -119,7 +120,7 @@ def with_hover(data: pl.DataFrame, text: str) -> pl.DataFrame:
     """Add `text`, such as "{arm}: {score}", filled in from each row."""
 
     def exact(value: object) -> object:
-        return f"{value:,.6g}" if isinstance(value, float) else "none" if value is None else value
+        return number(value) if isinstance(value, float) else "none" if value is None else value
 
     rows = ({name: exact(value) for name, value in row.items()} for row in data.to_dicts())
     return data.with_columns(

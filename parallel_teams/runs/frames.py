@@ -101,8 +101,7 @@ def audits(folder: RunFolder) -> pl.DataFrame:
 
 
 def journal(folder: RunFolder) -> pl.DataFrame:
-    rows = _rows(folder, lambda store: [tuple(vars(e).values()) for e in summaries.journal(store)])
-    return pl.DataFrame(rows, schema={"team": int, **column_types(EntryRow)}, orient="row")
+    return _table(folder, EntryRow)
 
 # %% ../../nbs/16_runs/08_frames.ipynb #20ba92b0
 def posts(folder: RunFolder) -> pl.DataFrame:

@@ -44,6 +44,7 @@ from ..util.git import make_branch, make_patch, patch_for
 from ..util.hardware import UNPINNED
 from ..util.markup import card, diff, file_list, folded
 from ..util.messages import Message, Setting
+from ..util.numbers import number
 from ..verdicts import CHECKS, SIGN, Check, Measurement, beats, merged
 
 # %% ../../nbs/16_runs/15_winner.ipynb #9fdb53c3
@@ -284,11 +285,11 @@ def describe_gain(best: Best) -> str:
         return ""
     over = " over the starter" if frames.starter_of(best._folder).warm else ""
     scale, unit = (100 / abs(starter), "%") if manifest.timed and starter else (1, "")
-    gain = f"{SIGN[manifest.direction] * (best.score - starter) * scale + 0.0:.3g}{unit}"
+    gain = f"{number(SIGN[manifest.direction] * (best.score - starter) * scale, 3)}{unit}"
     if best.gain_interval and best.gain_interval[0] != best.gain_interval[1]:
         a_time = manifest.direction == "min" and best.score >= 0  # which cannot fall below zero
         ends = (min(each, starter) if a_time else each for each in best.gain_interval)
-        low, high = (f"{each * scale:.3g}{unit}" for each in ends)
+        low, high = (f"{number(each * scale, 3)}{unit}" for each in ends)
         claim = f"The gain{over} is" if best.improved else "No gain is shown: it measures"
         return f"{claim} {gain} (95% interval {low} to {high})."
     return f"The gain{over} is {gain}." if best.improved else "That is no gain."
@@ -296,17 +297,17 @@ def describe_gain(best: Best) -> str:
 
 def describe(best: Best, with_gain: bool = True) -> Message:
     start_from, starter = Setting("start_from"), best.starter_score
-    of_starter = "" if starter is None else f" The starter scores {starter:.6g}."
+    of_starter = "" if starter is None else f" The starter scores {number(starter)}."
     if best.team is None:
-        result = f", so its files are the result, with {best.score:.6g}."
+        result = f", so its files are the result, with {number(best.score)}."
         return Message("Nothing beat ", start_from, result, of_starter)
-    winner = f"The winner is agent {best.agent} of team {best.team}, with {best.score:.6g}"
+    winner = f"The winner is agent {best.agent} of team {best.team}, with {number(best.score)}"
     if best.interval and best.interval[0] != best.interval[1]:
-        winner += f" (95% interval {best.interval[0]:.4g} to {best.interval[1]:.4g})"
+        winner += f" (95% interval {number(best.interval[0], 4)} to {number(best.interval[1], 4)})"
     parts: list[object] = [f"{winner}.{of_starter}"]
     warm = frames.starter_of(best._folder).warm
     if warm and warm.score is not None:
-        parts += [" The files of ", start_from, f" score {warm.score:.6g}."]
+        parts += [" The files of ", start_from, f" score {number(warm.score)}."]
     if with_gain and (gain := describe_gain(best)):
         parts.append(f" {gain}")
     if (best._folder.timed_on() or "").endswith(UNPINNED):
@@ -395,7 +396,7 @@ def _summary(best: Best) -> str:
     if checks["held out"].outcome == "passed":
         held_out = f"It was also run on held-out data. {checks['held out'].detail}"
     elif held and held.score is not None and not manifest.audited:
-        held_out = f"Its held-out score is {held.score:.6g}."
+        held_out = f"Its held-out score is {number(held.score)}."
     title = re.split(r"\.\s|\.$|\n", (manifest.instruction or manifest.task).lstrip("# "))[0]
     summary = Summary(
         title=redactor.text(title),

@@ -252,7 +252,7 @@ class Form:
             summary, plan = _summary(fields, settings), manifest_of(task, settings)
             if self._advised:
                 summary += note(self._advised[0], _unlike(plan, task, pilot))
-            if advice := launch_advice(self._picker.folder, plan):
+            if advice := launch_advice(task.runs_folder(self._picker.folder), plan):
                 summary += note(advice[0], advice[1:])
             if arguments.get("seed") in self._seeds:
                 summary += styled(

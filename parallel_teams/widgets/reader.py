@@ -27,8 +27,17 @@ from ..store.rows import AssignmentRow, EntryRow, PostRow, SubmissionRow
 from ..util.errors import listed
 from ..util.files import REMOVED, Overlay
 from ..util.markup import card, counted, file_list, folded, join, pre, show
+from ..util.numbers import number
 from ..verdicts import Direction, beats
-from .parts import ChangingFeed, Feed, RenderThread, row, styled, visible
+from parallel_teams.widgets.parts import (
+    ChangingFeed,
+    Feed,
+    RenderThread,
+    row,
+    styled,
+    tabs,
+    visible,
+)
 
 # %% ../../nbs/20_interfaces/09_team_reader.ipynb #806224ae
 Page = tuple[int, list[Markup]]
@@ -94,7 +103,7 @@ def transcript_page(store: Store, agent: int, offset: int, limit: int) -> Page:
 # %% ../../nbs/20_interfaces/09_team_reader.ipynb #180657ed
 def journal_page(store: Store, offset: int, limit: int) -> Page:
     items = []
-    for entry in summaries.journal(store, offset, limit):
+    for entry in queries.journal(store, offset, limit):
         text = "\n".join(f"{name}: {value}" for name, value in json.loads(entry.fields).items())
         items.append(folded(_heading(entry.kind, entry), pre(text)))
     return queries.last_id(store, EntryRow), items
@@ -109,7 +118,7 @@ def submission_page(store: Store, id: int) -> Markup:
         facts.append(f"built on {listed(parents)}")
     note = pre(f"Note: {origin.note}") if origin and origin.note else ""
     metrics = folded("Metrics, which agents do not see", pre(entry.metrics))
-    title = entry.status if entry.score is None else f"{entry.status}: {entry.score:.6g}"
+    title = entry.status if entry.score is None else f"{entry.status}: {number(entry.score)}"
     feedback = pre(entry.feedback or "No feedback.")
     submitted = store.files(entry.files)
     change = Overlay.unpacked(submitted) if REMOVED in submitted else Overlay(submitted)
@@ -126,18 +135,18 @@ def _result(round: summaries.Round, direction: Direction) -> str:
     if round.score is None:
         nothing = "no valid submission" if round.submissions else "nothing submitted"
         return f"{nothing} yet" if round.ending == "under way" else nothing
-    result = f"submission {round.best_submission} scored {round.score:.6g}"
+    result = f"submission {round.best_submission} scored {number(round.score)}"
     if round.start_score is None:
         return result
     if not beats(round.score, round.start_score, direction):
         return f"{result}, no better than its start"
-    return f"{result}, a gain of {abs(round.score - round.start_score):.3g}"
+    return f"{result}, a gain of {number(abs(round.score - round.start_score), 3)}"
 
 
 def _round_facts(round: summaries.Round) -> list[str]:
     start = f"from submission {round.start}" if round.start else "from the starting files"
     if round.start_score is not None:
-        start += f" ({round.start_score:.6g})"
+        start += f" ({number(round.start_score)})"
     facts = [f"agent {round.agent}", start, f"merging {round.merge}" if round.merge else ""]
     facts += [str(round.ending), f"{counted(round.steps, 'step')} from step {round.step}"]
     if round.cost:
@@ -201,7 +210,9 @@ class TeamReader:
         submission = w.VBox([row(self.number, self.best), scrolling])
         shared = w.VBox([self.forum.widget, self.rounds.widget])
         views = shared, self.transcript.widget, submission, self.journal.widget
-        self.tabs = w.Tab(views, titles=["Forum", "Transcript", "Submission", "Journal"])
+        self.tabs = tabs(
+            dict(zip(["Forum", "Transcript", "Submission", "Journal"], views, strict=True))
+        )
         self.widget = w.VBox([row(self.team, self.about), self.tabs])
 
         pages = self.forum.page, self.rounds.page, self.transcript.page, self.journal.page

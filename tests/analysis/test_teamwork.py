@@ -19,7 +19,7 @@ from parallel_teams.analysis.team_costs import coordination_tax, herding
 from parallel_teams.protocols import verified
 from parallel_teams.runs.folder import RunFolder
 from parallel_teams.runs.warnings import run_warnings
-from parallel_teams.store import summaries
+from parallel_teams.store import queries
 from parallel_teams.store.database import Store
 from parallel_teams.store.rows import MessageRow, StepRow
 from parallel_teams.team.run import rehearse
@@ -215,7 +215,7 @@ def test_a_merge_is_one_flow_and_no_refused_adoption():
         store = author.agent.team.store
         flows = [(flow.agent, flow.via, flow.merit) for flow in Trace(store, "max").flows]
         assert flows == [(1, "merge", 7), (2, "adopt", 7)]
-        shown = [(e.kind, json.loads(e.fields).get("adopted")) for e in summaries.journal(store)]
+        shown = [(e.kind, json.loads(e.fields).get("adopted")) for e in queries.journal(store)]
         assert shown == [("finding", None), ("rescored", None), ("adoption", True)]
 
     asyncio.run(rehearse(verified.PROTOCOL, 3, script))
