@@ -271,7 +271,7 @@ def test_the_code_has_the_limits_as_a_resume_left_them():
 def test_the_code_knows_the_flags_and_the_parameters_that_there_are():
     assert set(REPO_FLAGS) == REPO_OPTIONS
     parameters = papermill.inspect_notebook(ROOT / "nbs/experiments/run.ipynb").keys()
-    others = {"task", "from_repo", "settings", "out", "resume", "baseline"}
+    others = {"task", "from_repo", "settings", "resume", "baseline"}
     assert parameters - others == NOTEBOOK_PARAMETERS
 
 
