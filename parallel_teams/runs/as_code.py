@@ -142,7 +142,7 @@ def _call(function: str, first: object, arguments: Mapping[str, Any]) -> str:
 def _python(source: Source | None, arguments: Values, protocols: list[str]) -> str:
     lines, task = [], _Variable("task")
     if not source or source.loader == "fields" or _has_code([source.options, source.fields]):
-        lines.append("# `task` is the one that the run's notebook made.")
+        lines.append("# The task is the one that the run's notebook made.")
     elif source.loader == "repository":
         lines.append(f"task = {_call('pt.Task.from_repo', source.where, source.options)}")
     elif source.options or source.fields:
@@ -154,7 +154,7 @@ def _python(source: Source | None, arguments: Values, protocols: list[str]) -> s
         if arm["protocol"] in protocols:
             arm["protocol"] = _Variable(f"protocols[{arm['protocol']!r}]")
     if protocols:
-        lines.append("# `protocols` has those that the run's notebook made, by name.")
+        lines.append("# The protocols are those that the run's notebook made, by name.")
     return "\n".join([*lines, f"run = {_call('pt.run', first, arguments)}"])
 
 # %% ../../nbs/16_runs/25_as_code.ipynb #556d63ff
