@@ -18,6 +18,7 @@ def quick(monkeypatch):
     monkeypatch.setattr("parallel_teams.models.client._backoff", lambda state: 0.2)
 
 
+@pytest.mark.slow
 def test_an_outage_longer_than_minutes_is_off_the_clock_and_is_shown(
     server, task, tmp_path, caplog
 ):

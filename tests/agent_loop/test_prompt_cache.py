@@ -137,6 +137,7 @@ def test_only_misses_that_cost_money_are_warned_of(server, task, cached, tokens,
     assert ["hosted_vllm/scripted is missing: only 10%" in text for text in found] == [True] * warns
 
 
+@pytest.mark.slow
 def test_misses_are_told_while_the_run_is_live(server, task, capsys):
     def script(request):
         if request.step == 12:

@@ -36,6 +36,7 @@ def migrate(path):
         add_tool_formats(store)
 
 
+@pytest.mark.slow
 def test_a_native_agent_stays_native_when_a_resumes_trial_call_finds_only_json(server, task):
     run = server.run(task, max_steps=1)
     server.probe = only_json
@@ -45,6 +46,7 @@ def test_a_native_agent_stays_native_when_a_resumes_trial_call_finds_only_json(s
     assert stored(run.path / "teams/0/team.db") == [ToolFormatRow(0, "native")]
 
 
+@pytest.mark.slow
 def test_a_migrated_json_agent_goes_on_in_json(server, task):
     server.script = server.probe = only_json
     run = server.run(task, max_steps=1)

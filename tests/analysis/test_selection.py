@@ -127,6 +127,7 @@ def test_held_out_scores_follow_the_live_choice_and_share_ties(rng):
     assert curve["expected"][0] == pytest.approx(np.mean(chosen))
 
 
+@pytest.mark.slow
 def test_held_out_intervals_cover(rng):
     live = rng.normal(size=200 * 15)
     held = 0.6 * live + 0.8 * rng.normal(size=live.size)

@@ -79,6 +79,7 @@ def test_members_who_try_nothing_do_not_count(followers, g, duplicates):
     asyncio.run(rehearse(verified.PROTOCOL, 3, script))
 
 
+@pytest.mark.slow
 def test_an_arm_that_ends_early_or_has_no_score_distorts_no_race(server):
     def script(request):
         if "wait" in request.tools:

@@ -260,6 +260,7 @@ def test_a_command_that_would_launch_another_run_is_refused():
     assert "update={'timeout': 5}" in as_code(manifest_of(changed, resolve(SEARCH)))
 
 
+@pytest.mark.slow
 def test_the_code_has_the_limits_as_a_resume_left_them():
     run = pt.resume(search_here("relay", max_steps=1), max_steps=2, progress=False)
     assert run.as_code("shell") == (

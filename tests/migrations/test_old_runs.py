@@ -159,6 +159,7 @@ def test_a_notebook_s_run_in_format_3_keeps_its_protocol_headers_and_warm_start(
     assert set(old.journal["team"]) == {0, 1}
 
 
+@pytest.mark.slow
 def test_a_repository_s_run_in_format_3_goes_on_and_ends_in_a_branch(samples, server):
     old = pt.load(samples / "repository-3")
     before, patch = old.submissions, old.best.patch
@@ -181,6 +182,7 @@ def test_a_repository_s_run_in_format_3_goes_on_and_ends_in_a_branch(samples, se
     ]
 
 
+@pytest.mark.slow
 def test_a_packed_run_of_a_repository_opens_and_starts_a_new_one(server):
     old = pt.load(shutil.copytree(SAMPLES / "repository", "old"))
     new = pt.load(SAMPLES / "../format-4")

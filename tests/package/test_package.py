@@ -129,6 +129,7 @@ def test_a_batch_run_starts_without_the_heavy_packages_that_it_does_not_use():
     assert not loaded & {"altair", "scipy", "litellm", "IPython", "jinja2", "vl_convert"}
 
 
+@pytest.mark.slow
 def test_the_demo_imports_nothing_that_it_does_not_install():
     unused = runpy.run_path(ROOT / "scripts/demo-requirements.py")["UNUSED"]
     used = "cli", "starter", "launch.start", "adapters.repo", "harnesses.llm", "analysis.teamwork"

@@ -41,6 +41,7 @@ def test_a_flaky_test_is_named_and_not_required(capsys):
     assert "flaky at the starter, and do not count: test_a.T.test_1." in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_linter_in_the_test_command_must_go_on_passing():
     test = "python -m unittest discover -s tests && ! grep TODO app.py"
     task, repo = counting(

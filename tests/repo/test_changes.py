@@ -67,6 +67,7 @@ def test_crlf_is_in_the_checkout_and_not_in_the_branch(server, prefix):
     assert pt.verify(quick_task(repo / prefix, score=score), best.path).score == 5
 
 
+@pytest.mark.slow
 def test_a_latin_1_letter_leaves_a_one_line_patch(server, capsys):
     repo = make_repo(SOLVER | {"src/solver/__init__.py": b"# caf\xe9\nCOST = 10\n"})
     run, best = winner(server, quick_task(repo), CHEAPER)
@@ -108,6 +109,7 @@ def test_nothing_that_one_verification_does_reaches_the_next():
     rehearse(task, script)
 
 
+@pytest.mark.slow
 def test_the_size_limit_is_on_the_change(server, monkeypatch):
     monkeypatch.setattr("parallel_teams.util.files.MAX_BYTES", 2**20)
     repo = make_repo(SOLVER | {"src/table.bin": os.urandom(2**21)})

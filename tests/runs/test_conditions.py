@@ -37,6 +37,7 @@ def pool_sizes(*runs):
     return pt.selection_curve(teams, [1])["pool"].to_list()
 
 
+@pytest.mark.slow
 def test_a_cap_that_max_cost_halved_is_in_the_label(server, task):
     runs = [server.run(task, teams=2, max_cost=cap, **DEAR) for cap in (None, 100, 10)]
     runs.append(server.run(task, teams=2, max_tokens=8192, **DEAR))

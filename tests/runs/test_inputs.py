@@ -141,6 +141,7 @@ IN_C = "os.read(__import__('ctypes').CDLL(None).open(b'w.bin', 0), 9)"
         pytest.param("task/w.bin", IN_C, marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow
 def test_an_edit_stops_a_live_run_and_no_score_comes_from_it(file, read):
     task = folder_task(f"time.sleep(0.01); return float({read})")
     (task / "judge").write_text("#!/bin/sh\ncat .weights")

@@ -246,6 +246,7 @@ def test_a_run_says_which_task_files_changed_while_it_was_live(task_folder, serv
         server.run(task_folder, max_steps=1).wait(progress=False)
 
 
+@pytest.mark.slow
 def test_a_renamed_project_resumes_with_its_task_folder(task_folder, monkeypatch):
     (task_folder / "task.toml").write_text('data = ["tables"]\n[space]\nx = [0, 1]')
     (task_folder / "tables").mkdir()

@@ -88,6 +88,7 @@ def test_downtime_is_not_charged_and_a_stopped_run_is_not_called_finished():
     assert RunFolder(run.path).events() == events
 
 
+@pytest.mark.slow
 def test_a_changed_task_is_refused_and_the_run_is_left_as_it_was(task_folder):
     (task_folder / "task.toml").write_text("[space]\nx = [0, 1]")
     (task_folder / "verify.py").write_text("def verify(s): open('cache', 'a').write('x'); return 1")
@@ -160,6 +161,7 @@ def test_a_cut_off_command_is_reported_and_not_run_again(server, task):
     assert run.agents["stop_reason"].to_list() == ["max_steps"] * 2
 
 
+@pytest.mark.slow
 def test_a_permanent_error_stops_the_run_once_and_no_key_is_kept(server, task, monkeypatch):
     monkeypatch.setenv("LAB_KEY", "sk-lab-4417290")
     monkeypatch.setenv("GATE", "gate-99120345")
@@ -253,6 +255,7 @@ def test_the_same_call_finds_its_run_after_new_files_and_new_limits(task_folder)
     )
 
 
+@pytest.mark.slow
 def test_a_resume_can_raise_max_tokens_for_agents_that_were_cut_off(server, task):
     cut = {"message": {"content": "Hm"}, "finish_reason": "length"}
     server.script = lambda r: call("submit", answer="1") if r.body["max_tokens"] > 50 else cut
@@ -291,6 +294,7 @@ def test_max_cost_counts_calls_that_a_kill_cut_off(server, task):
     assert run.teams["unsettled_cost"].sum() == pytest.approx(10)
 
 
+@pytest.mark.slow
 def test_only_the_last_final_files_count_after_an_extension(server):
     server.play(call("submit", answer="90"), call("submit", answer="12"))
     run = server.run(count_task(feedback="final"), max_steps=1)

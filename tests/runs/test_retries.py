@@ -135,6 +135,7 @@ def test_a_notebook_makes_a_second_run_only_when_it_is_asked_to(notebook, shape)
     assert counts == [1, 1, 2]
 
 
+@pytest.mark.slow
 def test_a_launcher_that_was_killed_before_its_record_does_not_block_the_retry(server, task):
     Path("run/teams").mkdir(parents=True)
     for name in ("run.lock", "parts.json"):

@@ -139,6 +139,7 @@ def test_no_sandbox_is_a_warning():
         assert search(hill_task(), max_steps=1, sandbox="none").best
 
 
+@pytest.mark.slow
 def test_progress_is_a_bar_on_a_terminal_and_else_lines(capsys, monkeypatch):
     run = pt.run(hill_task(), harness="search", teams=2, max_steps=3)
     out, log = capsys.readouterr()

@@ -82,6 +82,7 @@ def assert_stops_change_nothing(stops, moments, **settings):
     assert outcome(run) == outcome(calm)
 
 
+@pytest.mark.slow
 def test_a_stop_just_after_a_cut_changes_no_score(moments):
     assert_stops_change_nothing([(CUTS[0] + 1, "sent")], moments, schedule="tournament")
 
