@@ -239,6 +239,11 @@ class Starter:
         return self.verdict.score if self.verdict else None
 
     @property
+    def for_agents(self) -> "Starter":
+        """What agents begin with: the warm start, if there is one."""
+        return self.warm or self
+
+    @property
     def to_measure(self) -> Files | None:
         """The files to time a submission against, unless they are known to get no score."""
         return self.files if self.files and (not self.verdict or self.score is not None) else None

@@ -67,9 +67,9 @@ def marginal_gain(frame: pl.DataFrame, seed: int = 0) -> pl.DataFrame:
 # %% ../../nbs/17_analysis/11_comparisons.ipynb #56d01169
 def _launched_together(solo: Pool, pool: Pool) -> bool:
     """A protocol may replace a tool that solo agents have, and its run is still one experiment."""
-    if "folder" not in pool.teams or not {*solo.teams["folder"]} & {
-        *pool.teams["folder"].drop_nulls()
-    }:
+    if "folder" not in pool.teams:
+        return False
+    if set(solo.teams["folder"]).isdisjoint(pool.teams["folder"].drop_nulls()):
         return False
     return solo.solo_labels | {"toolset": None} == pool.solo_labels | {"toolset": None}
 

@@ -67,7 +67,7 @@ def _identity(agent: Agent, preamble: Preamble | None, nudge: str = "") -> str:
 
 def _system(agent: Agent, tool_format: ToolFormat, preamble: Preamble | None) -> Message:
     team, starter = agent.team, agent.team.scoreboard.starter
-    score = (starter.warm or starter).score if starter else None
+    score = starter.for_agents.score if starter else None
     about = team.task, agent.role, team.size, tool_format.guide, score
     rules = team.prompts.system(*about, stock=bool(preamble))
     instructions = preamble.instructions if preamble else ""
@@ -129,9 +129,9 @@ class Conversation:
     ) -> None:
         self.agent, self.tool_format = agent, tool_format
         self._preamble, agent.window = preamble, window
-        resumed = _resume(agent, tool_format)
-        system = _system(agent, tool_format, preamble)
-        self.history = resumed or History(system, {}, size_of(tool_format.fields))
+        self.history = _resume(agent, tool_format) or History(
+            _system(agent, tool_format, preamble), {}, size_of(tool_format.fields)
+        )
         self.history.identity = _identity(agent, preamble)
         _record_tools(agent, tool_format)
         self.is_fresh = False  # this step is the first of a context, after an earlier one
@@ -213,9 +213,8 @@ class Conversation:
             self._failures = 0
         if isinstance(result, Image):
             self._images.append(result)
-        if (
-            window := self.agent.window
-        ):  # a step's results take about a third of it, at three bytes to a token
+        window = self.agent.window
+        if window:  # a step's results take about a third of it, at three bytes to a token
             result = self.agent.shell.cut(result, max(100, window // self._calls))
         if self._results == self._calls:
             result += self._footer()

@@ -5,14 +5,13 @@
 # %% auto #0
 __all__ = ['PROMPT', 'PROTOCOL', 'Rounds']
 
-# %% ../../nbs/08_forum/19_rounds.ipynb #2622248d
-import json
+# %% ../../nbs/08_forum/19_rounds.ipynb #9d36c03b
 from typing import ClassVar
 
 from ..protocol import Briefing, Protocol
 from ..status import StopReason
 from ..store import contexts
-from ..store.rows import AssignmentRow, pack_files
+from ..store.rows import AssignmentRow
 from ..team.advice import current_round, next_round
 from ..team.agent import Agent
 from parallel_teams.team.briefings import (
@@ -49,9 +48,9 @@ def _was_idle(agent: Agent, assignment: AssignmentRow) -> bool:
         return False
     if contexts.tools_called(team.store, assignment, end) & {f.__name__ for f in team.task.tools}:
         return False
-    start = pack_files(files_of(team, team.store.submission(assignment.start or 0)))[0]
+    start = team.ledger.index(team.store.submission(assignment.start or 0))
     made = contexts.made_in(team.store, assignment, end)
-    return all(json.loads(row.files) == json.loads(start) for row in made)
+    return all(team.ledger.index(row) == start for row in made)
 
 
 def _has_given_up(agent: Agent) -> bool:

@@ -369,7 +369,7 @@ def rounds_reader(folder: RunFolder) -> Callable[..., list[summaries.Round]]:
         playing = live and team not in pruned and event and Status(event.status).live
         for each in found:
             if each.start is None:
-                each.start_score = (starter.warm or starter).score
+                each.start_score = starter.for_agents.score
             if rate:
                 each.cost, each.advisor_cost = priced(each.tokens), priced(each.advisor_tokens)
             if each.ending:

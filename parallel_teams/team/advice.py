@@ -131,7 +131,7 @@ async def request_for(agent: Agent) -> str:
 # %% ../../nbs/08_forum/18_advice.ipynb #de309e61
 def _instructions(agent: Agent) -> str:
     team, starter = agent.team, agent.team.scoreboard.starter
-    score = (starter.warm or starter).score if starter else None
+    score = starter.for_agents.score if starter else None
     rules = team.prompts.system(team.task, agent.role, team.size, "", score)
     return team.prompts.say("advisor", steps=team.options.round_steps, rules=rules)
 

@@ -22,14 +22,13 @@ from .agent import Agent
 from parallel_teams.team.changes import (
     MAX_DIFF,
     can_pass_files,
-    changed_paths,
     diff_of,
     files_of,
     replace_files,
 )
 from .ledger import file_names
 from .toolbox import feedback_of
-from ..util.files import FileRefused, Files
+from ..util.files import FileRefused, Files, changed_paths
 from ..util.output import cut_middle
 from ..verdicts import Verdict, beats
 
@@ -38,9 +37,9 @@ def paragraphs(*parts: str) -> str:
     return "\n\n".join(filter(None, parts))
 
 
-def limit_for(agent: Agent, most: int = MAX_DIFF) -> int:
+def limit_for(agent: Agent) -> int:
     """In bytes, of which a token has about three."""
-    return min(most, (agent.window or 4 * most) // 4)
+    return min(MAX_DIFF, agent.window // 4) if agent.window else MAX_DIFF
 
 
 def outcome_of(row: SubmissionRow) -> str:

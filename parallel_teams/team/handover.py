@@ -49,7 +49,7 @@ class HandOver:
 
     async def profile(self, row: SubmissionRow | None) -> str:
         """Where a submission or the starting files spend their time, or "" if that is unknown."""
-        of_the_start = (self._starter.warm or self._starter).profile
+        of_the_start = self._starter.for_agents.profile
         if row is None or not of_the_start:
             return of_the_start
         if row.score is None:

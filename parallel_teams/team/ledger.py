@@ -17,7 +17,7 @@ from ..store.database import Store
 from ..store.rows import SubmissionRow, pack_files
 from .stopwatch import built_on, is_unclear, start_score, timing_of
 from ..util.errors import listed
-from ..util.files import REMOVED
+from ..util.files import REMOVED, changed_paths
 from ..verdicts import Direction, Starter, beats
 
 # %% ../../nbs/08_forum/05_ledger.ipynb #4b4481a3
@@ -100,20 +100,19 @@ class Ledger:
         self._read_to = 0
         self._awaited = set[int]()  # submissions whose verdicts come after a later one's
 
-    def _index(self, row: SubmissionRow | None) -> dict[str, object]:
+    def index(self, row: SubmissionRow | None) -> dict[str, object]:
+        """What identifies a submission's files, or with None the starting ones."""
         if row:
             return dict(json.loads(row.files))
         if self._start_index is None:
-            files = (self._starter.warm or self._starter).files
+            files = self._starter.for_agents.files
             self._start_index = json.loads(pack_files(files)[0])
         return self._start_index
 
     def attempt(self, row: SubmissionRow) -> Attempt:
         store = self._store
         parent, origin = queries.parent(store, row.id), queries.lineage(store, row.id)
-        old, new = self._index(parent), self._index(row)
-        paths = [path for path in {*old, *new} if old.get(path) != new.get(path)]
-        files = file_names(paths)
+        files = file_names(changed_paths(self.index(parent), self.index(row)))
         base = built_on(store, row.id, row.files)
         before = base.score if base else start_score(self._starter, row)
         outcome = _outcome(row, before, self._direction)

@@ -46,7 +46,7 @@ def is_unclear(row: SubmissionRow) -> bool:
 
 def start_score(starter: Starter, beside: SubmissionRow) -> float | None:
     """That of the team's starting files, on the scale of a submission's."""
-    score, then = (starter.warm or starter).score, timing_of(beside).get("starter")
+    score, then = starter.for_agents.score, timing_of(beside).get("starter")
     return score * then / starter.score if score and then and starter.score else score
 
 

@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['MAX_BYTES', 'MAX_ENTRIES', 'MAX_DEPTH', 'Files', 'MAX_WALK_DEPTH', 'MAX_PATH_BYTES', 'MOVED_OR_LOCKED', 'Skip',
-           'REMOVED', 'File', 'FileRefused', 'relative', 'write_files', 'move_entry', 'remove_files', 'freeze',
-           'describe', 'walk_tree', 'list_tree', 'Overlay', 'remove_tree']
+           'REMOVED', 'File', 'changed_paths', 'FileRefused', 'relative', 'write_files', 'move_entry', 'remove_files',
+           'freeze', 'describe', 'walk_tree', 'list_tree', 'Overlay', 'remove_tree']
 
 # %% ../../nbs/01_util/06_files.ipynb #7e9e3324
 import errno
@@ -36,6 +36,10 @@ class File:
 
 
 Files = Mapping[str, File]
+
+
+def changed_paths(before: Mapping[str, object], after: Mapping[str, object]) -> list[str]:
+    return sorted(path for path in {*before, *after} if before.get(path) != after.get(path))
 
 
 class FileRefused(ValueError):

@@ -15,7 +15,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from .errors import SetupError
-from .files import File, Files, Overlay, write_files
+from .files import File, Files, Overlay, changed_paths, write_files
 
 # %% ../../nbs/01_util/12_git.ipynb #a2a51a08
 _AS_BYTES = "* -text -filter -ident -working-tree-encoding !diff\n"
@@ -70,7 +70,7 @@ class Patch(str):
 
 def make_patch(before: Files, after: Files, prefix: str = "") -> Patch:
     """Text for `git apply`, with `prefix` in front of each path. It is empty if nothing differs."""
-    changed = {path for path in {*before, *after} if before.get(path) != after.get(path)}
+    changed = set(changed_paths(before, after))
     sides = [{prefix + path: side[path] for path in changed & {*side}} for side in (before, after)]
     with tempfile.TemporaryDirectory() as scratch:
         repo = Path(scratch, "repo")

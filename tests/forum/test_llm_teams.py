@@ -160,3 +160,11 @@ def test_a_verifiers_traceback_is_for_the_researcher_only(server, task):
     with pytest.warns(UserWarning, match=r"(?s)verifier itself broke.*731942"):
         run.wait(progress=False)
     assert run.chart().to_dict()["layer"][0]["mark"]["type"] == "line"
+
+
+def test_a_newcomer_gets_the_diff_and_what_has_been_tried(server, task):
+    server.script = lambda r: call("submit", answer=str(len(server.requests)), note="count on")
+    server.run(task, budget=2, teams=2, schedule="tournament", max_steps=2)
+    opening = next(request.last for request in server.requests if request.agent == 1)
+    assert "--- answer.json is new\n+2" in opening
+    assert '1, from the start, in answer.json: gain, 2. "count on"' in opening

@@ -364,3 +364,11 @@ def test_a_best_that_fails_the_audit_is_not_handed_over(server):
     assert "Submission 3 does not pass the audit" in server.advice[4].last
     assert "2, from 1, in src/solver/__init__.py: rejected" in server.advice[2].last
     assert run.best.score == 7
+
+
+def test_the_first_member_of_a_mixed_team_advises_it(server, task):
+    models = [server.settings | {"model": f"hosted_vllm/{name}"} for name in ("dear", "cheap")]
+    unset = dict.fromkeys(server.settings)
+    server.run(task, arms=[{"model": models, "protocol": "rounds"}], max_steps=1, **unset)
+    assert sorted(request.body["model"] for request in server.requests) == ["cheap", "dear"]
+    assert [request.body["model"] for request in server.advice] == ["dear", "dear"]
