@@ -5,10 +5,9 @@
 # %% auto #0
 __all__ = ['GameSession', 'session_of', 'is_held', 'frame_rows', 'look', 'act']
 
-# %% ../../nbs/13_adapters/26_arc_tools.ipynb #acd1e257
+# %% ../../nbs/13_adapters/26_arc_tools.ipynb #d1040a0c
 import asyncio
 import json
-import logging
 from contextlib import AsyncExitStack
 from typing import Annotated, Any
 from weakref import WeakKeyDictionary
@@ -28,6 +27,7 @@ from parallel_teams.adapters._arc_engine import (
 from ..protocol import as_line
 from ..team.agent import Agent
 from ..util.files import File, FileRefused, write_files
+from ..util.log import warn
 from ..verdicts import Invalid
 
 # %% ../../nbs/13_adapters/26_arc_tools.ipynb #1c95954d
@@ -73,7 +73,7 @@ class GameSession:
             view = await process.act(action)
         except GameFault as fault:
             agent.note("game_fault", action=action)
-            logging.getLogger(__name__).warning("%s broke on %s: %s", self.game.id, action, fault)
+            warn(f"{self.game.id} broke on {action}: {fault}")
             raise Invalid(f"The game broke on {action}, which was undone at no cost.") from None
         seen = {"levels": view.levels, "state": view.state, "digest": view.digest}
         self.played.append({"action": action, **seen})

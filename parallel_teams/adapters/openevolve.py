@@ -5,10 +5,9 @@
 # %% auto #0
 __all__ = ['RULES', 'SPOILERS', 'Stage', 'Evaluator', 'ExampleEvaluator', 'recognises', 'load']
 
-# %% ../../nbs/13_adapters/11_openevolve.ipynb #5ce6f781
+# %% ../../nbs/13_adapters/11_openevolve.ipynb #ba7fac08
 import math
 import re
-import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -37,6 +36,7 @@ from ..grading.guard import guarded
 from ..grading.shared_grader import grader_failed, private_files, withheld
 from ..task import Task
 from ..util.errors import SetupError
+from ..util.log import warn
 from ..util.output import cut_middle
 from ..util.task_files import read_text
 from ..verdicts import Invalid, Verdict, Verifier
@@ -160,17 +160,15 @@ class ExampleEvaluator(Evaluator):
             refuse_if_missing(output)
         if failed:
             said = cut_middle(output.strip(), 1500)
-            print(
-                "Warning: the starter fails, and so may any program. The sandbox has no hidden "
+            warn(
+                "The starter fails, and so may any program. The sandbox has no hidden "
                 "files, and no network or variables unless the options `network` and `variables` "
-                f"give them. The evaluator said:\n{said}",
-                file=sys.stderr,
+                f"give them. The evaluator said:\n{said}"
             )
         elif "combined_score" not in verdict.metrics and len(counted) > 1:
-            print(
-                f"Warning: evaluator.py gives no combined_score, so agents will maximise the mean "
-                f"of {', '.join(counted)}.",
-                file=sys.stderr,
+            warn(
+                f"evaluator.py gives no combined_score, so agents will maximise the mean "
+                f"of {', '.join(counted)}."
             )
 
 # %% ../../nbs/13_adapters/11_openevolve.ipynb #6d043999

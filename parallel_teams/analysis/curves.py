@@ -53,7 +53,7 @@ def _held_out_scores(pool: Pool) -> Array:
     teams = pool.teams
     if "holdout_score" not in teams:
         raise SetupError(
-            "holdout=True needs a `holdout_score` column, from teams that ran to their limits."
+            "Held-out scores need a `holdout_score` column, from teams that ran to their limits."
         )
     if missing := len(teams.filter("valid", pl.col("holdout_score").is_null())):
         if missing == teams["valid"].sum() or teams["floor"].has_nulls():

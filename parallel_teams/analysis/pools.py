@@ -85,7 +85,7 @@ def as_of(teams: pl.DataFrame, minutes: float) -> pl.DataFrame:
     teams = as_teams(teams)
     if not has_history(teams):
         raise SetupError(
-            "These scores have no history. That needs a run's own `teams` frame, on a task with "
+            "These scores have no history. That needs a run's own teams, on a task with "
             "live feedback."
         )
     launches = launches_in(teams)

@@ -17,6 +17,7 @@ from . import commands
 from ..settings.file import RUN_KEYS
 from ..settings.options import MAY_CHANGE
 from ..util.errors import SetupError
+from ..util.log import SPELLING
 from ..util.wording import SWITCHES, flag_for, in_flags
 
 # %% ../../nbs/20_interfaces/03_cli.ipynb #e54203fd
@@ -148,6 +149,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     def complain(kind: str, message: object) -> None:
         commands.say(f"{kind}: {in_flags(message, flags)}", error=True)
 
+    spelling = SPELLING.set(lambda text: in_flags(text, flags))
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: complain("Warning", message)
         try:
@@ -160,3 +162,5 @@ def main(arguments: Sequence[str] | None = None) -> int:
             return 2
         except KeyboardInterrupt:
             return 130
+        finally:
+            SPELLING.reset(spelling)

@@ -8,6 +8,7 @@ __all__ = ['ReplicatedStore', 'HostService', 'build_id', 'main']
 # %% ../../nbs/18_cluster/04_host.ipynb #3f17f81d
 import asyncio
 import hashlib
+import os
 import socket
 import sys
 import tempfile
@@ -33,6 +34,7 @@ from ..store.rows import Row
 from ..team.run import Workspaces
 from ..util.files import Files, remove_tree
 from ..util.hardware import ALL_GPUS, visible_gpus
+from ..util.log import TO_A_LOG
 from ..util.plugins import PACKAGE_FOLDER
 from ..verdicts import Measurement, Starter, Verdict
 from ..verifier.audit import Audit
@@ -172,6 +174,7 @@ async def _serve(sock: socket.socket, scratch: Path) -> None:
 def main(descriptor: str, wanted: str) -> None:
     if build_id() != wanted:
         sys.exit(f"It has parallel_teams {build_id()}, and the launcher has {wanted}.")
+    os.environ.update(TO_A_LOG)
     with socket.socket(fileno=int(descriptor)) as sock, _scratch_folder() as scratch:
         sock.set_inheritable(False)
         run_event_loop(_serve(sock, scratch))

@@ -33,6 +33,7 @@ from ..store.database import Store
 from ..store.rows import Row
 from ..util.errors import SetupError, describe_error
 from ..util.files import Files, remove_tree
+from ..util.log import read_warning, warn
 from ..util.messages import Message
 from ..util.processes import race
 from ..verdicts import Starter
@@ -144,8 +145,12 @@ class HostConnection:
         messages, printed = await self._call("read")
         while printed:
             for line in filter(str.strip, printed.decode(errors="replace").splitlines()):
-                print(f"[{self._name}] {line}", file=sys.stderr)
-                self.last_line = line
+                warning = read_warning(line)
+                if warning:
+                    warn(f"[{self._name}] ", warning)
+                else:
+                    print(f"[{self._name}] {line}", file=sys.stderr)
+                self.last_line = warning or line
             messages, printed = await self._call("read")
         self._silent_pings = 0
         return bytes(messages)

@@ -35,6 +35,7 @@ from ..task import Task
 from ..team.run import ROLLED_BACK, requeued
 from ..util.errors import SetupError, describe_error
 from ..util.files import Files
+from ..util.log import warn
 from ..util.processes import cancel_all
 
 # %% ../../nbs/18_cluster/08_placement.ipynb #4da30d03
@@ -82,13 +83,11 @@ class HostPool:
         except OtherMachine as error:
             self.other_kinds[node.id] = error
             timed_on = self.folder.timed_on()
-            print(
-                f"{node.name} is left out, since the run is timed on {timed_on}.", file=sys.stderr
-            )
+            warn(f"{node.name} is left out, since the run is timed on {timed_on}.")
         except Exception as error:  # noqa: BLE001 (whatever it was, the other nodes go on)
             self.faults[node.id] += 1
             self.refusals.append(describe_error(error))
-            print(f"{node.name} is left out for now. {self.refusals[-1]}", file=sys.stderr)
+            warn(f"{node.name} is left out for now. ", self.refusals[-1])
         finally:
             backoff = BACKOFF_SECONDS * (2 ** self.faults[node.id] - 1)
             self._retry_at[node.id] = time.monotonic() + backoff
@@ -106,7 +105,7 @@ class HostPool:
             save_starter(self.folder, starter, self.task.base())
             self.ready[node.id] = client
             await asyncio.shield(running)
-            print(f"{node.name} was lost.", file=sys.stderr)
+            warn(f"{node.name} was lost.")
         finally:
             self.ready.pop(node.id, None)
             with suppress(ConnectionLost, TimeoutError):
@@ -215,7 +214,7 @@ async def open_cluster(
         requests.check_fit([node.total for node in await live_nodes()], task, settings)
         await _first_hosts(pool, sizes)
         if not pool.ready:
-            print("The cluster has no room free. Teams will start when it has.", file=sys.stderr)
+            warn("The cluster has no room free. Teams will start when it has.")
         placer = Placer(pool)
         audit = partial(placer.judge, "audit") if folder.manifest().audited else None
         yield Backend(placer.play, partial(placer.judge, "draw"), audit)

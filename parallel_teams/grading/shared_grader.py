@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = ['private_files', 'run_shell', 'grader_failed', 'withheld']
 
-# %% ../../nbs/11_grading/05_shared_grader.ipynb #06fc9f9b
-import sys
+# %% ../../nbs/11_grading/05_shared_grader.ipynb #81e3c997
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
 from ..util.errors import SetupError
+from ..util.log import warn
+from ..util.messages import Setting
 from ..util.output import cut_middle
 from ..util.task_files import walk
 from ..verdicts import Verdict
@@ -48,10 +49,11 @@ def withheld(verdict: Verdict, ours: str, submission: Submission) -> Verdict:
     if verdict.feedback == ours:
         return verdict
     if submission.at_launch and submission.starter is None and verdict.feedback:
-        print(
+        warn(
             "Agents will not see the grader's own text, in which submitted code could pass them a "
-            "hidden file. If that is no risk, set show_feedback.",
-            file=sys.stderr,
+            "hidden file. If that is no risk, set ",
+            Setting("show_feedback"),
+            ".",
         )
     return replace(
         verdict, feedback=ours, metrics={**verdict.metrics, "feedback": verdict.feedback}

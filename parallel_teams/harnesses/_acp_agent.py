@@ -5,8 +5,7 @@
 # %% auto #0
 __all__ = ['MAX_ASIDES', 'MAX_STARTS', 'merged', 'Asides', 'Supervisor', 'ToolRunner', 'StockAgent']
 
-# %% ../../nbs/10_other_harnesses/09_acp_agent.ipynb #1f90aada
-import logging
+# %% ../../nbs/10_other_harnesses/09_acp_agent.ipynb #fe17f676
 from collections.abc import Iterable, Mapping
 from contextlib import AsyncExitStack
 
@@ -32,6 +31,7 @@ from ..status import StopReason
 from ..team.agent import Agent, Message, Usage
 from ..team.file_tools import Image
 from ..util.errors import unknown
+from ..util.log import warn
 
 # %% ../../nbs/10_other_harnesses/09_acp_agent.ipynb #8c263970
 def merged(messages: Iterable[Message]) -> list[Message]:
@@ -100,9 +100,8 @@ def _extended(result: str, added: str) -> str:
         vars(whole).update(vars(result))
     return whole
 
-# %% ../../nbs/10_other_harnesses/09_acp_agent.ipynb #2df960ae
+# %% ../../nbs/10_other_harnesses/09_acp_agent.ipynb #997183c2
 MAX_STARTS = 3
-_log = logging.getLogger(__name__)
 
 
 class Supervisor:
@@ -133,7 +132,7 @@ class Supervisor:
                 return preamble
             except ProgramFailed as error:
                 failure = f"{self.name} {error}. {process.last_words() if process else ''}"
-                _log.warning("Agent %d, start %d: %s", agent.number, attempt, failure)
+                warn(f"Agent {agent.number}, start {attempt}: {failure}")
                 await self.stop()
             finally:
                 agent.team.clock.hold(self, False)
@@ -207,7 +206,7 @@ class ToolRunner:
             news = await session.answer(tool, arguments, run_ours if name else None)
         except ProgramFailed as error:
             said = session.process.last_words()
-            _log.warning("Agent %d: %s %s. %s", agent.number, program.name, error, said)
+            warn(f"Agent {agent.number}: {program.name} {error}. {said}")
             await program.restart_soon()
             if our_result is not None:
                 return our_result

@@ -5,9 +5,8 @@
 # %% auto #0
 __all__ = ['PATIENCE_SECONDS', 'ask_advisor', 'serve_advisor']
 
-# %% ../../nbs/09_agent_loop/22_advisor.ipynb #ffdd2fa6
+# %% ../../nbs/09_agent_loop/22_advisor.ipynb #643bd8c0
 import json
-import logging
 from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
@@ -27,11 +26,11 @@ from ..store.rows import AdviceRow
 from ..team.agent import Agent, Consult
 from ..team.prompts import Prompts
 from ..team.toolbox import bash
+from ..util.log import warn
 from ..util.output import cut_middle
 
-# %% ../../nbs/09_agent_loop/22_advisor.ipynb #a7ec72ac
+# %% ../../nbs/09_agent_loop/22_advisor.ipynb #1748981b
 PATIENCE_SECONDS = 300
-_log = logging.getLogger(__name__)
 
 
 def _format(model: Model, tool: Tool, prompts: Prompts) -> ToolFormat:
@@ -78,7 +77,7 @@ async def ask_advisor(agent: Agent, model: Model, system: str, request: str, too
             if not why:
                 return
             retry = "\n\n" + agent.team.prompts.say("advisor.retry", why=why)
-    _log.warning("Team %d gives agent %d a plain brief. %s", agent.team.number, agent.number, why)
+    warn(f"Team {agent.team.number} gives agent {agent.number} a plain brief. {why}")
 
 # %% ../../nbs/09_agent_loop/22_advisor.ipynb #6e6cc692
 @asynccontextmanager

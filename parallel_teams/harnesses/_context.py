@@ -8,7 +8,6 @@ __all__ = ['MAX_FILTERED', 'History', 'as_text', 'whole_note', 'put_note', 'comp
 # %% ../../nbs/09_agent_loop/18_context.ipynb #44675709
 import itertools
 import json
-import logging
 import re
 from collections.abc import Iterable
 from typing import Self
@@ -22,6 +21,7 @@ from ..store.database import Store
 from ..store.rows import ContextRow, MessageRow
 from ..team.agent import Agent, Message
 from ..team.briefings import forum_position, own_ledger, paragraphs, state_of_files
+from ..util.log import warn
 from ..util.output import cut_middle
 
 # %% ../../nbs/09_agent_loop/18_context.ipynb #e4be80c6
@@ -205,7 +205,7 @@ async def recover(agent: Agent, model: Model, history: History, error: ModelErro
     if history.filtered == MAX_FILTERED:
         raise error
     history.filtered += 1
-    logging.getLogger(__name__).warning("Agent %d loses a step. %s", agent.number, error)
+    warn(f"Agent {agent.number} loses a step. ", error)
     *earlier, refused = history.steps
     summary = await _summary(agent, model, history, refused, 0, window) if earlier else ""
     filtered = agent.team.prompts.say("filtered")

@@ -8,7 +8,6 @@ __all__ = ['MAX_FAILURES', 'Preamble', 'Conversation', 'run_agent', 'replaceable
 # %% ../../nbs/09_agent_loop/19_conversation.ipynb #3fda5abb
 import asyncio
 import json
-import logging
 import time
 from collections.abc import Coroutine, Iterator
 from contextlib import closing
@@ -35,6 +34,7 @@ from ..team.file_tools import Image
 from ..team.prompts import Prompts, catalogue, check_replacements
 from ..team.toolbox import BUILT_IN, MAX_NOTES, toolbox
 from ..util import messages, plugins
+from ..util.log import warn
 from ..util.output import cut_middle
 
 # %% ../../nbs/09_agent_loop/19_conversation.ipynb #12418f50
@@ -265,7 +265,7 @@ async def run_agent(agent: Agent, work: Coroutine[Any, Any, None], resources: Re
         said = f" Then resume the run.\nIt said: {error}"
         agent.problem = messages.Message(f"The model's provider {cause}. ", error.hint, said)
         if not resources.stop_asked:
-            logging.getLogger(__name__).warning(agent.problem)
+            warn(agent.problem)
         if everyone:
             resources.stop(StopReason.FAILED, agent.problem)
     await agent.leave(StopReason.RETIRED)

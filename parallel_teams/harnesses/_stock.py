@@ -34,6 +34,7 @@ from ..team.toolbox import bash
 from ..util import plugins
 from ..util.errors import SetupError
 from ..util.hardware import usable_cores
+from ..util.log import warn
 from ..util.messages import Setting
 from ..util.processes import private_folder
 
@@ -109,7 +110,7 @@ async def _try_out(launcher: "Launcher", task: Task, settings: Settings) -> tupl
             ) from None
     if program.version and process.version != program.version:
         found = f"{program.package} {process.version or 'of an unknown version'}"
-        print(f"Warning: {found} is untested. {program.install}", file=sys.stderr)
+        warn(f"{found} is untested. {program.install}")
     return calls, size_of([vars(preamble), calls.fields]) // 4
 
 # %% ../../nbs/10_other_harnesses/10_stock.ipynb #a67e695c

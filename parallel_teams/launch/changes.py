@@ -85,7 +85,7 @@ def check_changes(manifest: Manifest, given: Mapping[str, Any]) -> dict[str, Any
     _check_limits(limits, changes)
     _check_models(profiles_in(manifest.settings), changes)
     if "arm_max_cost" in changes and not manifest.arm_caps:
-        raise SetupError("No arm of this run has a max_cost. Remove ", Setting("arm_max_cost"), ".")
+        raise SetupError("No arm of this run has a cap. Remove ", Setting("arm_max_cost"), ".")
     now = {**limits, "max_cost": manifest.max_cost}
     return {name: value for name, value in changes.items() if value != now.get(name)}
 

@@ -15,6 +15,7 @@ import shutil
 import signal
 import sqlite3
 import time
+import warnings
 from collections.abc import Mapping
 from contextlib import AbstractAsyncContextManager, ExitStack, closing, suppress
 from functools import partial
@@ -31,7 +32,8 @@ from parallel_teams.launch.saved import (
     file_stamps,
     load_launch,
 )
-from ..models.current_prices import prices_of_run
+from ..models.current_prices import prices_of_run, register
+from ..models.trial import check_priced
 from ..runs import frames
 from ..runs.backend import Backend, check_machine, local_backend, run_event_loop
 from ..runs.final_round import audit_warm_start, final_round
@@ -49,6 +51,7 @@ from ..task import Task
 from ..team.run import requeued
 from ..util.errors import SetupError, describe_error
 from ..util.hardware import usable_cores
+from ..util.log import to_stderr, warn
 from ..util.messages import Setting
 
 # %% ../../nbs/19_launch/04_runner.ipynb #bf32a812
@@ -174,6 +177,10 @@ async def execute_run(
     new = not folder.events()
     listings = await prices_of_run(folder.path / PRICES, settings.models.values(), new)
     settings = settings.model_copy(update={"listings": listings})
+    if new and settings.max_cost and not settings.ray_address:  # there, the nodes have the keys
+        register(listings)
+        for profile in settings.models.values():
+            check_priced(profile)
     verifiers = settings.verifiers or (1 if task.timed else len(usable_cores()))
     resources = Resources(
         verifiers=verifiers,
@@ -223,15 +230,22 @@ def _prepare_resume(folder: RunFolder, launch: SavedLaunch, ignore: list[str]) -
         prepare_to_resume(folder.path, bool(manifest.origin))
 
 
+def _show_warning(
+    message: Warning | str, category: type[Warning], filename: str, lineno: int, *_: Any, **__: Any
+) -> None:
+    if issubclass(category, UserWarning):
+        warn(message)
+    else:
+        to_stderr(warnings.formatwarning(message, category, filename, lineno))
+
+
 def main(
     path: str, lock: str, changes: str = "", ignore: str = "[]", lost_cost: str = "null"
 ) -> None:
     """A resume has `changes`, as JSON. A first start has just been checked by its launcher."""
     folder = RunFolder(Path(path))
     os.set_inheritable(int(lock), False)
-    log = logging.StreamHandler()
-    log.setFormatter(logging.Formatter("%(levelname)s: %(message)s"))  # the lab looks for this
-    logging.getLogger("parallel_teams").addHandler(log)
+    warnings.showwarning = _show_warning
     signal.signal(signal.SIGTERM, lambda *_: folder.ask_to_stop())
     with ExitStack() as held:
         try:

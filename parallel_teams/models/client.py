@@ -8,7 +8,6 @@ __all__ = ['TEMPLATE_TOKENS', 'IMAGE_TOKENS', 'PATIENCE_SECONDS', 'measure', 'si
 # %% ../../nbs/09_agent_loop/11_model.ipynb #758ee452
 import asyncio
 import json
-import logging
 import re
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
@@ -40,6 +39,7 @@ from parallel_teams.models.request import (
 from .window import Window
 from ..settings.profile import RUN_MODEL, Profile
 from ..team.agent import Message, Usage
+from ..util.log import warn
 from ..util.messages import Message as Text
 from ..util.messages import Setting
 
@@ -197,7 +197,6 @@ class Endpoint:
 PATIENCE_SECONDS = 1800
 _PING = {"messages": [{"role": "user", "content": "Say OK."}]}
 _backoff = tenacity.wait_random_exponential(multiplier=0.5, max=30)
-_log = logging.getLogger(__name__)
 
 
 def _pause(state: tenacity.RetryCallState) -> float:
@@ -349,7 +348,7 @@ class Model(Endpoint):
         caller.failing = f"model calls are failing: {error.summary}"
         if error.status != self._logged[0] or time.monotonic() > self._logged[1] + 60:
             self._logged = error.status, time.monotonic()
-            _log.warning("%s A model call failed, and will be retried. %s", time.ctime(), error)
+            warn(f"A model call failed at {time.ctime()}, and will be retried. ", error)
 
     async def _ping(
         self, max_tokens: int, caller: Caller, tries: Tries, any_answer: bool = False

@@ -23,6 +23,7 @@ from ._litellm import load_litellm, told_to_stay_offline
 from .prices import find_listing, listed_name
 from ..settings.profile import Profile
 from ..util.errors import SetupError
+from ..util.log import warn
 
 # %% ../../nbs/09_agent_loop/16_current_prices.ipynb #b02738fb
 Listing = dict[str, Any]
@@ -150,7 +151,7 @@ async def _ask_around(profile: Profile) -> Listing | None:
             why = str(error)
         except (ValueError, LookupError, TypeError, AttributeError):
             why = "its answer has no usable price"
-        print(f"No price for {name} came from {host}: {why}.", file=sys.stderr)
+        warn(f"No price for {name} came from {host}: {why}.")
     return None
 
 # %% ../../nbs/09_agent_loop/16_current_prices.ipynb #1099efff

@@ -5,8 +5,7 @@
 # %% auto #0
 __all__ = ['NO_CACHED_RATE', 'HOUR_PREMIUM', 'listed_name', 'find_listing', 'dearer_from', 'Pricing']
 
-# %% ../../nbs/09_agent_loop/09_prices.ipynb #6f67e4e4
-import logging
+# %% ../../nbs/09_agent_loop/09_prices.ipynb #5ae23b4a
 import re
 from collections.abc import Mapping
 from contextlib import suppress
@@ -17,6 +16,8 @@ from ._litellm import load_litellm
 from .request import Response, is_claude
 from ..settings.profile import Profile
 from ..team.agent import Usage
+from ..util.log import warn
+from ..util.messages import Message, Setting
 
 # %% ../../nbs/09_agent_loop/09_prices.ipynb #490c0526
 _REGISTERED: set[str] = set()
@@ -66,8 +67,12 @@ def _stated_cost(bill: Mapping[str, Any]) -> float | None:
     upstream = bill.get("is_byok") and bill.get("cost_details")
     return cost + ((upstream or {}).get("upstream_inference_cost") or 0)
 
-# %% ../../nbs/09_agent_loop/09_prices.ipynb #25717b22
-NO_CACHED_RATE = "Cached tokens are counted at the full price. Give price=(input, output, cached)."
+# %% ../../nbs/09_agent_loop/09_prices.ipynb #8bdfa735
+NO_CACHED_RATE = Message(
+    "Cached tokens are counted at the full price. Give ",
+    Setting("price"),
+    " as (input, output, cached).",
+)
 
 HOUR_PREMIUM = 2 - 1.25  # in prices of input
 
@@ -160,5 +165,5 @@ class Pricing:
         cached = getattr(used.prompt_tokens_details, "cached_tokens", None)
         if cached and len(self._profile.price or ()) == 2 and not self._warned:
             self._warned = True
-            logging.getLogger(__name__).warning(NO_CACHED_RATE)
+            warn(NO_CACHED_RATE)
         return Usage(used.prompt_tokens, used.completion_tokens, cached, cost)

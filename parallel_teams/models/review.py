@@ -154,6 +154,6 @@ class Reviewer:
         try:
             return await self._review(patch)
         except OutOfMoney:
-            return Check("review", "not run", "max_cost leaves no money for it.")
+            return Check("review", "not run", "The run's cap leaves no money for it.")
         except ModelError as error:
             return Check("review", "not run", f"{self._name} did not answer: {error.summary}")

@@ -144,7 +144,7 @@ def _last_value(text: str, metric: str) -> tuple[float, str] | None:
     final = [each for each in final if each.name == metric] or final
     if len({each.kind for each in readings}) > 1 or len({each.name for each in final}) > 1:
         raise ValueError(
-            f'printed several kinds of "{metric}", so give `metric` the full name of one, such as '
+            f'printed several kinds of "{metric}", so give one in full as the metric, such as '
             f'"val {metric}", or "val.{metric}" for nested JSON.'
         )
     start = final[-1].start
@@ -176,7 +176,7 @@ def read_metric(metric: str, stdout: str, stderr: str = "") -> tuple[float, str]
     values = [each for each in (printed, logged) if each]
     if not values:
         names = ", ".join(list(dict.fromkeys(_NAMES.findall(output[-100_000:])))[-40:])
-        why = f'printed no "{metric}: NUMBER", so print that, or set `metric` to a name it prints.'
+        why = f'printed no "{metric}: NUMBER", so print that, or make the metric a name it prints.'
         output += f"\n\nNames with a number: {names or 'none'}"
     elif not all(math.isfinite(value) for value, _ in values):
         why = f'printed a last "{metric}" that is not a finite number, so mend what computes it.'

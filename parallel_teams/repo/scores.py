@@ -226,7 +226,7 @@ def _plain_score(
         raise NoScore(f"`{command}` timed nothing, so check that it selects a benchmark.", output)
     why = (
         f'`{command}` must end on a line that is a number, or on JSON with a number "score", and '
-        'not print both; to read a line such as "loss: 0.5", set `metric` to its name.'
+        'not print both; to read a line such as "loss: 0.5", make its name the metric.'
     )
     raise NoScore(why, output)
 

@@ -29,6 +29,7 @@ from .registries import registries
 from ..sandboxes._base import Sandbox
 from ..util.cache import cache_folder
 from ..util.errors import SetupError, listed, printable
+from ..util.log import warn
 from ..util.messages import Message, Setting, joined
 
 # %% ../../nbs/12_repo/22_steps.ipynb #5a3db827
@@ -119,7 +120,7 @@ class StepRunner:
                 joined("\n", [failure, output[-3000:], "", *self.notes, *self.warnings(), CURE])
             )
         self.notes.append(f"{failure} It ended with: {output[-300:]}")
-        print(f"  That failed, and is left out: {printable(output[-200:])}", file=sys.stderr)
+        warn(f"{step.title} failed, and is left out: {printable(output[-200:])}")
         return None
 
 # %% ../../nbs/12_repo/22_steps.ipynb #80b293e5

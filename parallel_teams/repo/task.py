@@ -47,6 +47,7 @@ from ..sandboxes._quotas import Quota
 from ..task import LeftOut, Origin, Task, installed_packages
 from ..util.errors import SetupError, listed
 from ..util.files import File, Files, Overlay, write_files
+from ..util.log import warn
 from ..util.messages import Message, Setting, joined
 from ..verdicts import Verdict
 from ..verifier.submission import Submission
@@ -180,7 +181,7 @@ class RepoTask(Task):
         built = _set_up(self, sandbox, hidden)
         task = self._with(built=built, guard=_guard(self, built))
         for text in _warnings(task, self.taken(built.altered)):
-            print(f"Warning: {text}", file=sys.stderr)
+            warn(text)
         if "disk_mb" in trial.honours:  # an agent's quota is for what it adds
             more = {"disk_mb": Quota().disk_mb + (built.size >> 20)}
             verifier = self.verifier.model_copy(update={} if self.verifier.disk_mb else more)
@@ -283,17 +284,15 @@ def _warnings(task: RepoTask, altered: Collection[str]) -> Iterator[str]:
     native = (*C_SOURCES, ".pyx", ".rs")
     unbuilt = [path for path in task.base() if path.endswith(native)] if only_python else []
     if unbuilt:
-        yield f"Nothing compiles {listed(unbuilt)}. If something should, give `build`."
+        yield Message(
+            f"Nothing compiles {listed(unbuilt)}. If something should, give ", Setting("build"), "."
+        )
 
-# %% ../../nbs/12_repo/44_task.ipynb #f97261f6
-def _announce(baseline: Baseline, counting: bool) -> Iterator[str]:
+# %% ../../nbs/12_repo/44_task.ipynb #b0bd6308
+def _doubts(baseline: Baseline, counting: bool) -> Iterator[str]:
     expected = baseline.deciding
-    if expected.problem:
-        return
     if not expected.first.outcomes:
         yield "The test command names no tests that we can read, so its exit code decides."
-    elif not counting:
-        yield f"{len(expected.required)} tests pass at the starter, and must go on passing."
     if expected.failing and not counting:
         yield f"These fail at the starter, and are not required: {listed(expected.failing)}."
     if expected.flaky:
@@ -316,8 +315,12 @@ def _baseline(task: RepoTask, sandbox: Sandbox) -> Baseline:
             baseline = find_baseline(task.verify, empty, own, task.timeout)
     if baseline.deciding.problem:
         task._built.distrust()
-    for line in _announce(baseline, own.counting):
-        print(line, file=sys.stderr)
+        return baseline
+    if baseline.deciding.first.outcomes and not own.counting:
+        passing = len(baseline.deciding.required)
+        print(f"{passing} tests pass at the starter, and must go on passing.", file=sys.stderr)
+    for doubt in _doubts(baseline, own.counting):
+        warn(doubt)
     return baseline
 
 # %% ../../nbs/12_repo/44_task.ipynb #89d52551
@@ -393,10 +396,11 @@ def _with_yardstick(task: RepoTask, starter: Verdict, held_out: Verdict | None) 
         frozen = possible_data(task.taken(files), task.editable)
     if frozen:
         read = "read" if can_watch() else "may read"
-        print(
+        warn(
             f"Agents cannot change {listed(frozen)}, which the commands {read}. To free a file, "
-            "list it by name in `editable`.",
-            file=sys.stderr,
+            "list it by name in ",
+            Setting("editable"),
+            ".",
         )
     hidden = set(task.verify.hidden.paths)
     kept = {step: {p: opens[p] for p in hidden & opens.keys()} for step, opens in opened.items()}

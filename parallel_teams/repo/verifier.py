@@ -5,8 +5,7 @@
 # %% auto #0
 __all__ = ['FEWEST_SAMPLES', 'RepoVerifier', 'find_baseline']
 
-# %% ../../nbs/12_repo/42_verifier.ipynb #78af88a1
-import sys
+# %% ../../nbs/12_repo/42_verifier.ipynb #3c194ecd
 import time
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -36,6 +35,7 @@ from parallel_teams.repo.verification import (
 from ..util.cache import digest_of
 from ..util.errors import SetupError
 from ..util.files import FileRefused, Overlay, write_files
+from ..util.log import warn
 from ..util.messages import Setting
 from ..verdicts import Check, Invalid, Verdict, Verifier
 from ..verifier.submission import Submission
@@ -244,7 +244,7 @@ class RepoVerifier(Verifier):
             if submission.at_launch:
                 how = " without the hidden files" if self.hidden.live else ""
                 said = f"Agents get no profile of `{command}`{how}: {why.args[0]}"
-                print(said.removesuffix(".") + ".", file=sys.stderr)
+                warn(said.removesuffix("."), ".")
             return ""
 
     def is_a_time(self, submission: Submission) -> bool:

@@ -11,7 +11,6 @@ import gc
 import pickle
 import resource
 import shutil
-import sys
 from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
@@ -45,6 +44,7 @@ from ..util import plugins
 from ..util.errors import SetupError
 from ..util.files import Overlay
 from ..util.hardware import Gpu, cores_set_aside
+from ..util.log import warn
 from ..verdicts import Starter, as_verifier
 from ..verifier.audit import Auditor
 from ..verifier.launch_check import try_verifier
@@ -129,9 +129,7 @@ async def open_context(
     as_verifier(task.verify).check_solvable(task, settings.sandbox)
     timing_at_once = resources.verifiers if task.timed and for_programs.pins else 0
     if task.timed and not timing_at_once:
-        print(
-            "No core can be set aside here, so timings are unpinned, and noisier.", file=sys.stderr
-        )
+        warn("No core can be set aside here, so timings are unpinned, and noisier.")
     with (
         cores_set_aside(timing_at_once, task.verifier.cpus or 1) as cores,
         VerifierPool(for_programs, resources, cores) as verifier,

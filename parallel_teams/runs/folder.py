@@ -172,7 +172,9 @@ class RunFolder:
     def check_free(self) -> None:
         if (self.path / "run.json").exists():
             raise SetupError(
-                f"{self.path} already holds a run. Open it with pt.load, continue it with ",
+                f"{self.path} already holds a run. Open it with ",
+                Command("status", "pt.load"),
+                ", continue it with ",
                 Command("resume"),
                 ", or choose another ",
                 OUT,

@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import IO
 
 from ..util.errors import SetupError
+from ..util.log import warn
 
 # %% ../../nbs/16_runs/02_lock.ipynb #5ccb757a
 TOUCH_SECONDS, SILENT_SECONDS = 1, 60
@@ -34,7 +35,7 @@ def _keep_signed(lock: Path, host: str, ended: threading.Event) -> None:
     while not ended.wait(TOUCH_SECONDS):
         with suppress(OSError):  # the folder is gone, or its server is away
             if lock.read_text(errors="replace") != host:
-                print("Another host has taken over this run.", file=sys.stderr, flush=True)
+                warn("Another host has taken over this run.")
                 os._exit(1)
             os.utime(lock)
 
@@ -79,8 +80,8 @@ class RunLock:
 
     def _still_running(self, where: str = "") -> SetupError:
         return SetupError(
-            f"The run in {self.file.parent} is still running{where}. Wait for it with "
-            "pt.load(folder).wait(), or stop it first."
+            f"The run in {self.file.parent} is still running{where}. "
+            "Wait for its end, or stop it first."
         )
 
     def other_host(self, wait: bool = False) -> str | None:

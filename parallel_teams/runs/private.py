@@ -37,6 +37,7 @@ from ..task import Origin
 from ..util.cache import cache_folder
 from ..util.errors import SetupError, listed
 from ..util.git import git
+from ..util.messages import Command
 from ..util.plugins import PACKAGE_FOLDER
 from ..verdicts import Check
 
@@ -127,8 +128,9 @@ def refuse_keys_in(workspace: Path) -> None:
         if keys:
             raise SetupError(
                 f"Agents get all of {workspace}, so the model could read {listed(keys)} in "
-                f"{file.relative_to(workspace)}. Move that file out of the folder, or use "
-                "pt.Task.from_repo, which takes only the files that git tracks."
+                f"{file.relative_to(workspace)}. Move that file out of the folder, or use ",
+                Command("from_repo", "pt.Task.from_repo"),
+                ", which takes only the files that git tracks.",
             )
 
 

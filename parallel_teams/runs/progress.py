@@ -20,6 +20,7 @@ from .folder import RunFolder
 from .manifest import Manifest
 from .spending import Spending, spending
 from ..status import Status
+from ..util.log import warn
 from ..util.markup import counted
 from ..util.wording import dollars
 
@@ -144,7 +145,8 @@ def watch(folder: RunFolder, style: ProgressStyle, timeout: float | None = None)
                 done = min(fraction_done(teams, spent, cap), 1.0 if finished else NEARLY)
                 line = summary(teams, folder.measuring(), spent)
                 for warning in cache_warnings(folder, teams) if alive and not warned else ():
-                    bar.write(f"Warning: {warning}", file=sys.stderr)
+                    with bar.external_write_mode(sys.stderr):
+                        warn(warning)
                     warned = True
                 if style == "lines":
                     print(f"[{now - started:4.0f} s] {done:4.0%}  {line}", file=log, flush=True)

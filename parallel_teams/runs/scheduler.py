@@ -49,9 +49,10 @@ def _unrankable(
         )
     differ = (arm.max_cost or settings.limits_of(arm) != specs[0].limits for arm in arms)
     if len(arms) > 1 and any(differ):
-        yield (
+        yield Message(
             "compares teams at equal progress, so its arms can have no limits or caps that differ. "
-            "Give each arm a `schedule` of its own"
+            "Give each arm its own ",
+            Setting("schedule"),
         )
 
 

@@ -21,7 +21,7 @@ from ..util.cache import digest_of
 from ..util.errors import SetupError, listed
 from ..util.files import FileRefused, Files, Overlay
 from ..util.git import merge_file
-from ..util.messages import Setting
+from ..util.messages import Command, Setting
 
 # %% ../../nbs/16_runs/27_warm_start.ipynb #613acbe5
 _START_FROM = Setting("start_from")
@@ -43,7 +43,9 @@ def _rebased(change: Overlay, old: Files, new: Files) -> Overlay:
         raise SetupError(
             _START_FROM,
             f": the winner's changes to {listed(conflicts)} conflict with those of this commit. "
-            "Make a branch of the winner with `apply`, merge it, and start from that commit.",
+            "Make a branch of the winner with ",
+            Command("apply", "run.best.apply"),
+            ", merge it, and start from that commit.",
         )
     return Overlay(files, change.removed)
 

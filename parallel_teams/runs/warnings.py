@@ -50,9 +50,11 @@ def _passed_over(folder: RunFolder) -> Iterator[str]:
     for team, id, check, _, detail in failed.head(1).iter_rows():
         count = counted(failed.select("team", "submission").n_unique(), "submission")
         why = printable(detail.partition("\n")[0])
-        yield (
+        yield Message(
             f'The audit passed over {count}. Submission {id} of team {team} failed "{check}": '
-            f"{why} See run.audits, and run.patch_of({team}, {id})."
+            f"{why} See ",
+            Command("status", f"run.audits, and run.patch_of({team}, {id})"),
+            ".",
         )
 
 
@@ -95,7 +97,11 @@ def _of_the_files(folder: RunFolder, status: Status) -> Iterator[str]:
     if damaged:
         yield f"Teams {list(damaged)} count as failed. {next(iter(damaged.values()))}"
     if status in (Status.FINISHED, Status.STOPPED) and folder.has_rows_in_a_log():
-        yield "Some rows are still in a team.db-wal file. To copy this run, use its `pack`."
+        yield Message(
+            "Some rows are still in a team.db-wal file. To copy this run, use ",
+            Command("pack", "its `pack`"),
+            ".",
+        )
     if errors := [text for texts in found.values() for text in texts]:
         yield f"The verifier itself broke {len(errors)} times. The first:\n{errors[0]}"
 
@@ -110,8 +116,10 @@ def _of_the_advisor(folder: RunFolder) -> Iterator[str]:
         team = max(counts, key=counts.__getitem__)
         yield Message(
             f"{plain:,} of {counted(rounds, 'round')} had a plain brief, since the advisor gave no "
-            "usable reply, so workers may have repeated each other. run.log says why, and "
-            f'run.transcript({team}, "advisor") has the replies. Another model as ',
+            "usable reply, so workers may have repeated each other. The log says why. For the "
+            f"replies in team {team}, see ",
+            Command("transcript", f'run.transcript({team}, "advisor")'),
+            ". Another model as ",
             Setting("advisor"),
             " may do better.",
         )

@@ -32,6 +32,7 @@ from parallel_teams.util.hardware import (
     has_cuda_driver,
     usable_cores,
 )
+from ..util.log import warn
 from ..util.messages import Message, Setting
 from ..util.plugins import PACKAGE_FOLDER
 from ..util.temp_folder import clear_mount_points
@@ -135,7 +136,7 @@ class OnThisMachine(Sandbox):
         elif has_cuda_driver():
             cure = "Add the folder of libcuda.so.1 to LD_LIBRARY_PATH, or to the task's own."
         else:
-            print(f"Warning: CUDA cannot start on this machine: {trouble}.", file=sys.stderr)
+            warn(f"CUDA cannot start on this machine: {trouble}.")
             return
         raise SetupError(
             f"The task asks for gpus = {self.needs.gpus}, and CUDA cannot start in the "

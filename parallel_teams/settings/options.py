@@ -145,7 +145,7 @@ class Settings(Options):
             raise ValueError(Message(problem, Setting("api_base")))
         if self.price_per_hour and (len(self.models) > 1 or self.arm_caps):
             problem = " is one bill for the whole run, which cannot be split among models or held "
-            cure = "to an arm's max_cost. Give an input and an output ", Setting("price")
+            cure = "to an arm's cap. Give an input and an output ", Setting("price")
             raise ValueError(Message(Setting("price_per_hour"), problem, *cure))
         return self
 

@@ -109,8 +109,9 @@ class Profile(Checked):
                 "price is input, output and a lower rate for cached input, with decimal points"
             )
         for name in sorted(_NOT_EXTRA & self.extra.keys()):
-            raise ValueError(f"extra cannot set {name}; the profile's own keys decide it")
+            problem = f" cannot set {name}; the profile's own keys decide it"
+            raise ValueError(Message(Setting("extra", bare=True), problem))
         if self.thinking_in_extra and self.reasoning not in (None, "provider"):
-            other = f" or {self.thinking_in_extra[0]} in extra, not both"
-            raise ValueError(Message("give ", Setting("reasoning"), other))
+            other = f" or {self.thinking_in_extra[0]} in ", Setting("extra", bare=True)
+            raise ValueError(Message("give ", Setting("reasoning"), *other, ", not both"))
         return self

@@ -43,6 +43,7 @@ from .toolbox import toolbox
 from ..util.errors import CANNOT_WRITE, describe_error
 from ..util.files import Overlay, remove_tree
 from ..util.hardware import Gpu
+from ..util.log import warn
 from ..util.processes import race
 from ..verdicts import Starter, Verdict
 from ..verifier.launch_check import best_possible
@@ -334,8 +335,9 @@ async def run_team(
         seconds, error = team.clock(), await _keep_final_files(team, context, unaware)
         owed = not error and not await _await_verdicts(team, resources)
     except Exception as fault:
-        logging.getLogger(__name__).exception("Team %d failed", number)
+        logging.getLogger(__name__).exception("The traceback of team %d:", number)
         seconds, error = team.clock(), describe_error(fault)
+        warn(f"Team {number} failed. ", error)
         if error.startswith(CANNOT_WRITE):
             resources.stop(StopReason.FAILED, error)
     finally:

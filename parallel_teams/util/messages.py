@@ -37,10 +37,13 @@ def _literal(value: object) -> str:
 
 @dataclass(frozen=True)
 class Command:
+    """`python` is the call that does it, where that is not `pt.` and its name."""
+
     name: str
+    python: str = ""
 
     def __str__(self) -> str:
-        return f"pt.{self.name}"
+        return self.python or f"pt.{self.name}"
 
 
 Part = str | Setting | Command

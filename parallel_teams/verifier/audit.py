@@ -97,7 +97,7 @@ def _not_run(task: Task, checks: list[Check]) -> Iterator[Check]:
     no_replay = "Only a repository's Python can be replayed."
     for name in CHECKS:
         if name in task.skip_checks:
-            why = "It is in skip_checks."
+            why = "It is among the checks to skip."
         elif any(each.name == name for each in checks):
             continue
         elif any(each.failed for each in checks):

@@ -19,7 +19,8 @@ from ..task import Task
 from ..util.errors import SetupError
 from ..util.files import File, Files
 from ..util.hardware import describe_machine
-from ..util.messages import Message, Setting
+from ..util.log import warn
+from ..util.messages import Command, Message, Setting
 from ..verdicts import Starter, Verdict, as_verifier, beats, differ
 from .pairs import compare
 from .pool import VerifierPool
@@ -49,9 +50,13 @@ async def _with_repeats(verifier: VerifierPool, files: Files, first: Verdict) ->
         what = "A gain counts only once it is measured again."
         if (await verifier.score(files, again=True, instead=_is_a_time))[0].score:
             verifier.task = verifier.task.model_copy(update={"timed": True})
-            what = "It is a time or a speed, and timed=True would give it a core of its own."
+            what = Message(
+                "It is a time or a speed. To give it a core of its own, use ",
+                Setting("timed", True),
+                ".",
+            )
         shown = ", ".join(f"{score:.6g}" for score in valid)
-        print(f"The score is noisy: the starter got {shown}. {what}", file=sys.stderr)
+        warn(f"The score is noisy: the starter got {shown}. ", what)
     return Starter(files, verifier.starter, noisy=differ(scores))
 
 # %% ../../nbs/07_verifier/17_launch_check.ipynb #146a40c6
@@ -122,7 +127,11 @@ async def _try_any(verifier: VerifierPool, starter: Files) -> Starter:
         if lacks := verdict.observed.get("lacks"):
             raise SetupError(
                 f"The command of {task.name!r} can score no submission: {lacks}\n"
-                "Mend it, or list its packages in `requirements`, and try it with pt.verify."
+                "Mend it, or list its packages in ",
+                Setting("requirements"),
+                ", and try it with ",
+                Command("verify"),
+                ".",
             )
         if files is starter and verdict.score is not None:
             return await _with_repeats(verifier, files, verdict)
@@ -132,8 +141,9 @@ async def _try_any(verifier: VerifierPool, starter: Files) -> Starter:
     well_formed = task.space and len(task.submit) == 1
     if well_formed or verdict.metrics.get("error") in _NEVER_THE_SUBMISSION:
         raise SetupError(
-            f"The verifier of {task.name!r} broke on a trial submission. Mend it, and try it with "
-            f"pt.verify.\n{verdict.feedback}"
+            f"The verifier of {task.name!r} broke on a trial submission. Mend it, and try it with ",
+            Command("verify"),
+            f".\n{verdict.feedback}",
         )
     return Starter(starter, own)
 
@@ -147,7 +157,11 @@ async def _score_warm(verifier: VerifierPool, files: Files, starter: Starter) ->
     verdict, _ = await verifier.score(files)
     if verdict.score is None:
         why = verdict.feedback[:500]
-        print(f"Warning: the files of start_from get no score on this task. {why}", file=sys.stderr)
+        warn(
+            "The starting files get no score on this task, so check ",
+            Setting("start_from"),
+            f". {why}",
+        )
     elif verifier.task.timed and starter.noisy and starter.score is not None:
         found = await compare(files, starter.files, verifier.draw, verifier.task.direction, 5, 60)
         verdict = replace(verdict, score=found.on_scale_of(starter.score)) if found else verdict

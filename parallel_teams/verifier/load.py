@@ -20,7 +20,7 @@ from pydantic import create_model
 from ..task import Source, Task
 from ..util import plugins
 from ..util.errors import Checked, SetupError, unknown
-from ..util.messages import Setting
+from ..util.messages import Command, Setting
 
 # %% ../../nbs/07_verifier/06_load_task.ipynb #8fc1b513
 TaskLike = Task | str | os.PathLike[str]
@@ -81,8 +81,9 @@ def load_task(task: TaskLike, **options: Any) -> Task:
             return _call(adapter.load, path.name, options, path.resolve())
     if (path / ".git").exists():
         raise SetupError(
-            f"{path} is a repository, and does not say how to score a change. Use "
-            "pt.Task.from_repo, or on the command line add --instruction with --test or --score."
+            f"{path} is a repository, and does not say how to score a change. Use ",
+            Command("from_repo", "pt.Task.from_repo"),
+            ".",
         )
     raise SetupError(
         f"{path} is not a task. Give a folder that holds instruction.md and verify.py, or a task "

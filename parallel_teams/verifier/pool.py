@@ -14,7 +14,6 @@ import pickle
 import signal
 import socket
 import subprocess
-import sys
 import tempfile
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
@@ -28,6 +27,8 @@ from ..sandboxes._base import Sandbox, make_sandbox
 from ..util.errors import SetupError
 from ..util.files import FileRefused, Files, remove_tree
 from ..util.hardware import usable_cores
+from ..util.log import warn
+from ..util.messages import Command
 from ..util.processes import Watchdog, block_on, kill_descendants, start_python
 from ..verdicts import Verdict, as_verifier
 from .load import TaskLike, load_task
@@ -266,7 +267,7 @@ class VerifierPool:
             return verdict.feedback
         if at_launch:
             why = verdict.feedback.strip().rpartition("\n")[2]
-            print(f"Agents get no profile. {why}", file=sys.stderr)
+            warn(f"Agents get no profile. {why}")
         return ""
 
     def _try_again(self, worker: Worker, earlier_tries: int) -> bool:
@@ -293,8 +294,9 @@ class VerifierPool:
         if self._try_again(worker, earlier_tries):
             return await self._new_worker(earlier_tries + 1)
         raise SetupError(
-            f"The verifier of {self.task.name!r} does not load. Mend it, and try it with "
-            f"pt.verify.\n{loaded.feedback}"
+            f"The verifier of {self.task.name!r} does not load. Mend it, and try it with ",
+            Command("verify"),
+            f".\n{loaded.feedback}",
         )
 
     def _discard(self, worker: Worker) -> None:
