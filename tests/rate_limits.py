@@ -4,7 +4,6 @@ The real `Model` and its queue call a stand-in in this process. No language mode
 """
 
 import asyncio
-import logging
 import math
 import random
 import selectors
@@ -217,7 +216,6 @@ def measure(case, seed=0):
 
 
 if __name__ == "__main__":
-    logging.disable(logging.WARNING)
     for case in CASES:
         runs = [measure(case, seed) for seed in range(10)]
         steps, minutes = min(len(run.replies) for run in runs), max(run.minutes for run in runs)

@@ -20,7 +20,7 @@ def quick(monkeypatch):
 
 @pytest.mark.slow
 def test_an_outage_longer_than_minutes_is_off_the_clock_and_is_shown(
-    server, task, tmp_path, caplog
+    server, task, tmp_path, capsys
 ):
     def script(request):
         if request.time < server.requests[0].time + 4:
@@ -33,7 +33,7 @@ def test_an_outage_longer_than_minutes_is_off_the_clock_and_is_shown(
     assert run.teams.select("status", "score", "detail").row(0) == ("finished", 1, None)
     assert run.teams["wait_seconds"][0] > 3
     assert any("model calls are failing: 503" in line and "engines" in line for line in shown)
-    assert caplog.text.count("A model call failed") == 1
+    assert capsys.readouterr().err.count("A model call failed") == 1
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 """The Watch tab's widgets, with no browser. Models are scripted."""
 
 import re
+import shutil
 import threading
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from helpers import ScriptedServer, call, count_task, hill_task, search_here, un
 from repos import git, make_repo, solver_task
 
 import parallel_teams as pt
+from parallel_teams import cli
 from parallel_teams.runs.brackets import describe_cut
 from parallel_teams.runs.folder import RunFolder
 from parallel_teams.settings.schedule import Cut, Standing
@@ -141,3 +143,50 @@ def test_resume_takes_another_server_and_key_and_drops_a_warning_that_it_mends(s
     view.show(RunFolder(run.path))
     assert "of $1,000.00" in view.head.value
     assert "at once" not in view.notes.value
+
+
+@pytest.mark.slow
+def test_warnings_of_the_runner_and_its_workers_are_in_each_interface_s_words(server, capsys):
+    def verify(submission):
+        from parallel_teams.util.log import warn
+        from parallel_teams.util.messages import Setting
+
+        print("Chatter about max_cost.")
+        warn("The column max_cost is odd.\nTry another ", Setting("advisor"), ".")
+        return 1
+
+    task = pt.Task(instruction="Count.", verify=verify)
+    limits = {"team_size": 2, "max_steps": 1, "minutes": 1, "concurrency": 1}
+    run = pt.run(task, progress=False, **limits, **server.settings)
+    printed = capsys.readouterr().err
+    assert "Warning: The column max_cost is odd.\nTry another `advisor`.\n" in printed
+    assert "# parts" not in printed
+    view = watching(run)
+    assert "The column max_cost is odd. Try another “Advisor” in Launch." in view.notes.value
+    assert "A higher concurrency under “Tuning” in Launch allows more." in view.notes.value
+    assert "Chatter" not in view.notes.value
+    assert "Chatter about max_cost." in view._log.tail
+    assert not any("# parts" in line for line in view._log.tail)
+
+    capsys.readouterr()
+    flags = ["--max-steps", "2", "--concurrency", "1"]
+    assert cli.main(["resume", str(run.path), *flags]) == 0
+    assert "A higher --concurrency allows more." in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_resume_asks_for_a_missing_team_s_spending(server):
+    run = server.run(count_task(), teams=2, max_steps=1, price=(1, 1))
+    (run.path / "ledger.txt").unlink()
+    shutil.rmtree(run.path / "teams/1")
+    box = watching(run).controls
+    assert box.lost_cost.layout.display == "none"
+    box.limits["max_steps"].value, box.limits["max_cost"].value = "2", "$5"
+    box._resume()
+    box.show(RunFolder(run.path), live=False)
+    assert "had spent as “Lost $”" in box.notice.text.value
+    assert not box.lost_cost.layout.display
+    box.lost_cost.value = "$0.04"
+    box._resume()
+    assert run.wait(progress=False).status == "finished"
+    assert run.cost > 0.04

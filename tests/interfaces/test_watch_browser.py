@@ -91,7 +91,9 @@ def a_tournament_is_followed(page, server):
     expect(shown(page, "Cut 1, at 50% of the limit, pruned nobody.")).to_be_visible()
     expect(shown(page, "A tie with team 1, at 1.2345, spared teams 2 and 3.")).to_be_visible()
     expect(shown(page, "4 (3 new)")).to_be_visible()
-    expect(shown(page, re.compile("allows 2 calls at once.*counted in “Minutes”"))).to_be_visible()
+    expect(
+        shown(page, re.compile("2 calls at once.*“Minutes”.*concurrency under “Tuning”"))
+    ).to_be_visible()
     chart = page.locator(".pt-lab svg.marks:visible", has_text="tournament of 4 seats")
     assert overlapping_labels(chart) == []
 

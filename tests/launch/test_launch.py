@@ -92,6 +92,17 @@ def test_a_wrong_model_costs_no_call(server, task, settings, message):
     assert not server.probes
 
 
+def test_a_cap_with_no_price_is_refused_before_the_verifier_is_tried(server, task_folder):
+    tried = Path("tried").absolute()
+    source = f"def verify(submission):\n    open({str(tried)!r}, 'w').close()\n    return 1\n"
+    (task_folder / "verify.py").write_text(source)
+    with pytest.raises(ValueError, match="max_cost needs a price"):
+        server.run(task_folder, max_cost=5)
+    assert not tried.exists()
+    server.run(task_folder, max_cost=5, price=(1, 1), max_steps=1, out="priced")
+    assert tried.exists()
+
+
 def test_an_unreachable_server(task):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))

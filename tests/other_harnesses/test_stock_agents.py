@@ -433,7 +433,7 @@ def test_codex_has_its_telemetry_and_web_tools_off_even_with_a_network(server, m
     assert about["installation_id"] not in json.dumps(server.requests[0].body)
 
 
-def test_calls_run_in_order_and_broken_ones_are_explained(server, task, caplog):
+def test_calls_run_in_order_and_broken_ones_are_explained(server, task, caplog, capfd):
     first, second = (shell("codex", f"sleep 0.0{9 - n}; printf {n} >> answer.json") for n in (1, 5))
     deep = "exec_command", f'{{"cmd": {"[" * 150}{"]" * 150}}}'
     broken = [("exec_command", '{"cmd": "l'), call("exec_command"), deep]
@@ -445,9 +445,12 @@ def test_calls_run_in_order_and_broken_ones_are_explained(server, task, caplog):
         assert part in result
     assert run.best.score == 15
     assert not caplog.records
+    assert "Warning: Agent" not in capfd.readouterr().err
 
 
-def test_a_long_wait_in_one_of_our_tools_outlasts_every_timeout(server, task, monkeypatch, caplog):
+def test_a_long_wait_in_one_of_our_tools_outlasts_every_timeout(
+    server, task, monkeypatch, caplog, capfd
+):
     monkeypatch.setattr(_acp_session, "CALL_SECONDS", 5)
     orchestrator = [call("assign", worker=1, brief="Take your time."), call("wait")]
     worker = [call("wait"), [call("bash", command="sleep 7"), call("report", body="Rested.")]]
@@ -455,6 +458,7 @@ def test_a_long_wait_in_one_of_our_tools_outlasts_every_timeout(server, task, mo
     server.run(task, harness=["codex", "llm"], team_size=2, protocol="orchestrated", max_steps=3)
     assert "Rested." in next(r for r in server.requests if (r.agent, r.step) == (0, 3)).last
     assert not caplog.records
+    assert "Warning: Agent" not in capfd.readouterr().err
     assert "team.tool_timeout_sec = 604800\n" in STOCK["codex"].files[".codex/config.toml"]
 
 

@@ -111,7 +111,10 @@ def test_a_skipped_check_is_not_run_and_a_slip_in_its_name_is_refused(server):
     server.play(submit("9 overfit"))
     best = server.run(task(skip_checks=["held out", "review"]), max_steps=1).best
     assert (best.improved, server.reviews) == (True, [])
-    assert best.checks.filter(check="held out").row(0)[1:] == ("not run", "It is in skip_checks.")
+    assert best.checks.filter(check="held out").row(0)[1:] == (
+        "not run",
+        "It is among the checks to skip.",
+    )
     with pytest.raises(ValueError, match="held out"):
         task(skip_checks="heldout")
 
