@@ -86,7 +86,7 @@ def test_a_step_that_failed_is_tried_again_after_a_refusal(capsys):
         {"requirements-test.txt": "six", "a.py": ""}, test="python -c 'import six'", score="echo 1"
     )
     assert [pt.verify(task, "solver").status for _ in range(2)] == ["invalid"] * 2
-    assert capsys.readouterr().err.count("Installing what the tests need") == 2
+    assert capsys.readouterr().err.count("Installing what the tests need.") == 2
 
 
 @pytest.mark.slow
