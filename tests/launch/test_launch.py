@@ -99,7 +99,8 @@ def test_a_cap_with_no_price_is_refused_before_the_verifier_is_tried(server, tas
     with pytest.raises(ValueError, match="max_cost needs a price"):
         server.run(task_folder, max_cost=5)
     assert not tried.exists()
-    server.run(task_folder, max_cost=5, price=(1, 1), max_steps=1, out="priced")
+    with pytest.raises(ValueError, match="max_cost is too low"):
+        server.run(task_folder, max_cost=0.001, price=(10, 10))
     assert tried.exists()
 
 
