@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['CAUTION', 'TEMPERATURE', 'TOURNAMENT', 'Recommendation', 'by_chance', 'pilot_arms', 'shape', 'amount', 'percent',
-           'option_name', 'out_of_money', 'recommend']
+           'option_name', 'recommend']
 
 # %% ../../nbs/17_analysis/10_recommend.ipynb #a673dec6
 import math
@@ -20,11 +20,13 @@ from .labels import UNFINISHED
 from parallel_teams.analysis.next_runs import (
     CONFIDENT,
     MIN_POOL,
+    PoolArms,
     arms_for,
     as_pilot_arms,
     limits_of,
     limits_text,
     missing_runs,
+    out_of_money,
     pilot_cost,
     possible_saving,
     too_few,
@@ -41,7 +43,6 @@ from parallel_teams.analysis.pools import (
     result_frame,
     teams_for,
 )
-from ..status import StopReason
 from ..util.errors import SetupError, whole
 from ..util.markup import card, join
 from ..util.messages import Message, Setting
@@ -71,8 +72,8 @@ class Recommendation:
     more_runs: list[dict[str, Any]]
     options: pl.DataFrame = field(compare=False)
     schedule: str = "fixed"
-    arms: list[dict[str, Any]] = field(default_factory=list)
-    tournament: list[dict[str, Any]] = field(default_factory=list)
+    arms: PoolArms = field(default_factory=PoolArms)
+    tournament: PoolArms = field(default_factory=PoolArms)
     arm: str = ""
 
     def __repr__(self) -> str:
@@ -239,13 +240,9 @@ def _score_text(option: dict[str, Any]) -> str:
     estimate, low, high = (number(each, digits) for each in rounded)
     return f"{estimate} (95% interval {low} to {high})"
 
-# %% ../../nbs/17_analysis/10_recommend.ipynb #ac9de957
-def out_of_money(teams: pl.DataFrame) -> bool:
-    return "detail" in teams and StopReason.MAX_COST in teams["detail"].cast(str)
-
-
+# %% ../../nbs/17_analysis/10_recommend.ipynb #36faed2c
 def _cut_off(pool: Pool, pools: list[Pool]) -> str:
-    if any(out_of_money(each.teams) for each in pools):
+    if out_of_money(pools):
         return ", cut off as early as the pilot was when its money ran out"
     return f", cut off at minute {number(pool.teams['as_of'][0] / 60, 3)} as the pilot was"
 
@@ -359,7 +356,9 @@ def recommend(
     cost, saving = pilot_cost(more, pools, unit), 0.0
     if more:
         saving = possible_saving(pool, pools, budget, unit) if enough else budget
-    tournament = tournament_arms(pool, best["teams"], pools) if cost > saving else []
+    cap, tournament = budget if unit == "dollars" else None, PoolArms()
+    if cost > saving:
+        tournament = tournament_arms(pool, best["teams"], pools, cap)
     notes += _next_steps(more, cost, saving, budget, unit)
     if tournament:
         notes.append(TOURNAMENT)
@@ -372,7 +371,7 @@ def recommend(
         more_runs=as_pilot_arms(more, options, pools),
         options=options,
         schedule=best.get("schedule") or "fixed",
-        arms=arms_for(pool, best["teams"], pools),
+        arms=arms_for(pool, best["teams"], pools, cap),
         tournament=tournament,
         arm=pool.arm,
     )

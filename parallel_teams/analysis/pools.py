@@ -42,6 +42,7 @@ from .order import Array, chance_of_winning, weighted
 from .other_frames import as_polars, as_teams
 from .outliers import apart_notes
 from ..runs.brackets import whole_runs
+from ..runs.pilot import Pilot, find_pilot
 from ..runs.team_labels import Launch, launches_in
 from ..status import Status
 from ..util.errors import SetupError, unknown
@@ -151,6 +152,11 @@ class Pool:
     def launches(self) -> list[Launch]:
         """How its teams were launched, as far as the table says."""
         return list(launches_in(self.teams).values())
+
+    @cached_property
+    def pilot(self) -> Pilot | None:
+        """Its best team whose run is still there."""
+        return find_pilot(self.teams.reverse(), self.labels.get("fingerprint"))
 
     @cached_property
     def scores(self) -> Array:

@@ -54,7 +54,7 @@ def _advice(
     chart = drawn(plots.sweep_chart(advice.options))
     return [
         Section(title, advice=tuple(map(in_prose, advice.reasons))),
-        launch_section(task.name, advice, pool, frame, redactor),
+        launch_section(task.name, advice, pool, redactor),
         Section("Each shape at this budget", body=chart, rows=as_rows(options)),
     ]
 

@@ -7,81 +7,24 @@ __all__ = ['launch_section']
 
 # %% ../../nbs/17_analysis/29_report_launch.ipynb #8ad3f4f5
 from contextlib import suppress
-from typing import Any
+from dataclasses import replace
 
-import polars as pl
-
-from .advice import Recommendation, out_of_money
-from .next_runs import PoolArms, limits_of, limits_text
+from .advice import Recommendation
+from .next_runs import limits_of, limits_text
 from .pools import Pool
 from .report_page import Section
 from .task_names import option_text, shared_record, task_options
-from ..runs.as_code import as_code
+from ..runs.as_code import as_call
 from ..runs.charts import players
 from ..runs.manifest import Manifest
+from ..runs.pilot import apart_from_advisor
 from ..runs.redact import Redactor
-from ..settings.options import ROUNDS
-from ..settings.profile import RUN_MODEL
+from ..settings.file import Values
 from ..util.errors import SetupError
 from ..util.wording import dollars
 
-# %% ../../nbs/17_analysis/29_report_launch.ipynb #1ca35cd0
-def _for_arms(settings: dict[str, Any], arms: list[dict[str, Any]]) -> dict[str, Any]:
-    settings = settings | {"arms": arms}
-    if all(arm["protocol"] != ROUNDS for arm in arms):
-        settings |= {"advisor": None, "round_steps": None}
-    profiles = {RUN_MODEL: settings["profile"], **settings.get("profiles", {})}
-    used = [*(name for arm in arms for name in arm.get("model", ())), settings.get("advisor")]
-    own = None if all(arm.get("model") for arm in arms) else settings["profile"]
-    return settings | {"profile": own, "profiles": {n: profiles[n] for n in used if n in profiles}}
-
-# %% ../../nbs/17_analysis/29_report_launch.ipynb #96b7fd35
-def _scaled(cap: float | None, factor: float) -> float | None:
-    return cap and float(f"{cap * factor:.3g}")
-
-
-def _reshaped(
-    pilot: Manifest, team: int, advice: Recommendation, seed: int, minutes: float | None
-) -> Manifest:
-    """With a schedule, this is one of the advised brackets."""
-    spec, settings = pilot.first_teams[team], dict(pilot.settings)
-    if spec.bracket is None:
-        specs, runs = [(advice.teams, spec)], 1
-        arm = settings["arms"][spec.arm]
-        cap = _scaled(arm.get("max_cost"), advice.teams / arm["teams"])
-        arm = arm | {"teams": advice.teams, "team_size": spec.size, "max_cost": cap}
-        arm |= {"budget": None, "schedule": None}
-        if minutes and minutes != spec.limits.minutes:
-            arm["minutes"] = float(f"{minutes:.3g}")
-        arms = [{name: value for name, value in arm.items() if value is not None}]
-        settings |= {"schedule": "fixed", "cuts": None, "budget": None}
-    else:
-        specs, runs = [each for each in pilot.arms if each[1].bracket == spec.bracket], advice.teams
-        arms = [settings["arms"][n] for n in dict.fromkeys(each.arm for _, each in specs)]
-    after, before = (sum(n * each.size for n, each in own) for own in (specs, pilot.arms))
-    budget, unit = advice.options.select("budget", "unit").row(0)
-    cap = budget / runs if unit == "dollars" else _scaled(pilot.max_cost, after / before)
-    settings = _for_arms(settings | {"max_cost": cap, "seed": seed}, arms)
-    return pilot.model_copy(update={"settings": settings, "arms": specs})
-
-
-def _advised_record(
-    advice: Recommendation, pool: Pool, teams: pl.DataFrame, redactor: Redactor
-) -> Manifest | None:
-    """Its seed is new, since the pilot's would only replay the pilot's teams."""
-    seeds = teams.get_column("seed", default=pl.Series()).cast(int, strict=False).drop_nulls()
-    samples = advice.arms.samples if isinstance(advice.arms, PoolArms) else []
-    for folder, team in dict(samples).items():
-        pilot = shared_record(str(folder), redactor)
-        same_task = pilot and pool.labels.get("fingerprint") in (None, pilot.pooled_by)
-        if pilot and same_task and 0 <= team < len(pilot.first_teams):
-            capped = out_of_money(teams) and (pilot.max_cost or pilot.arm_caps)
-            minutes = None if capped else advice.arms[0].get("minutes")
-            return _reshaped(pilot, team, advice, max([pilot.seed or 0, *seeds]) + 1, minutes)
-    return None
-
 # %% ../../nbs/17_analysis/29_report_launch.ipynb #d5229716
-def _facts(name: str, pool: Pool, record: Manifest | None) -> dict[str, str]:
+def _facts(name: str, pool: Pool, record: Manifest | None, cap: float | None) -> dict[str, str]:
     labels = pool.labels
     options = task_options(record) if record else {}
     options.pop("instruction", None)  # it is shown whole, further down
@@ -94,37 +37,44 @@ def _facts(name: str, pool: Pool, record: Manifest | None) -> dict[str, str]:
         "Cuts": labels.get("cuts"),
         "The pilot's limits": limits_text(limits_of(pool)) or labels.get("limits"),
         "Tuning": labels.get("tuning") or ("the defaults" if pool.launches else None),
-        "Spending cap": dollars(record.max_cost) if record and record.max_cost else None,
+        "Spending cap": dollars(cap) if cap else None,
     }
     return {name: str(fact) for name, fact in facts.items() if fact}
 
 
-def _call(advice: Recommendation, record: Manifest | None) -> tuple[str, list[str]]:
+def _call(
+    advice: Recommendation, record: Manifest | None, arguments: Values
+) -> tuple[str, list[str]]:
     """The call, and what its reader has to know."""
     with suppress(SetupError):
         if record:
-            code = as_code(record)
-            notes = ["This is the pilot's own record, with the advised shape and a new seed."]
-            if record.max_cost and advice.options["unit"][0] != "dollars":
+            code = as_call(record, apart_from_advisor(arguments))
+            seed = " and a new seed" if "seed" in arguments else ""
+            notes = [f"This is the pilot's own record, with the advised shape{seed}."]
+            if "max_cost" in arguments and advice.options["unit"][0] != "dollars":
                 notes.append("The cap is the pilot's, scaled to the number of agents.")
             if advice.schedule != "fixed" and advice.teams > 1:
-                notes.append(f"Launch it {advice.teams:,} times, each with another seed.")
+                notes.append(
+                    f"Launch it {advice.teams:,} times{seed and ', each with another seed'}."
+                )
             if any(blank in code for blank in ("path/to/", "[path-", "[key]", "NOT_ON_RECORD")):
                 notes.append("A report holds no paths, keys or private settings, so fill those in.")
             return code, notes
-    arguments = {"arms": list(advice.arms), **getattr(advice.arms, "defaults", {})}
+    arms = advice.arms
+    cap = {"max_cost": arms.max_cost} if arms.max_cost else {}
+    arguments = {"arms": list(arms), **arms.defaults, **cap}
     written = ", ".join(f"{name}={value!r}" for name, value in arguments.items())
     note = "The pilot's record is not at hand, so add its task, model and other settings yourself."
     return f"run = pt.run(task, {written})", [note]
 
 
-def launch_section(
-    name: str, advice: Recommendation, pool: Pool, teams: pl.DataFrame, redactor: Redactor
-) -> Section:
-    """`pool` is the one that `advice` chose, among the `teams` of the task with this `name`."""
-    record = _advised_record(advice, pool, teams, redactor)
-    code, notes = _call(advice, record)
+def launch_section(name: str, advice: Recommendation, pool: Pool, redactor: Redactor) -> Section:
+    """`pool` is the one that `advice` chose, among those of the task with this `name`."""
+    pilot = advice.arms.pilot
+    record = shared_record(str(pilot.path), redactor) if pilot else None
+    shared = replace(pilot, manifest=record) if pilot and record else None
+    arguments = advice.arms.arguments(shared, whole_bracket=True)
+    code, notes = _call(advice, record, arguments)
+    facts = _facts(name, pool, record, arguments.get("max_cost"))
     code = f"import parallel_teams as pt\n\n{code}"
-    return Section(
-        "The run to launch", " ".join(notes), facts=_facts(name, pool, record), code=code
-    )
+    return Section("The run to launch", " ".join(notes), facts=facts, code=code)

@@ -35,7 +35,7 @@ from .team_costs import HERDING, coordination_tax, herding
 from ..runs.folder import RunFolder, runs_in
 from ..runs.handle import Run, load
 from ..runs.manifest import Manifest
-from ..settings.options import ROUNDS
+from ..settings.teams import ROUNDS
 from ..status import Status
 from ..store.database import Store
 from ..util.errors import SetupError, unknown

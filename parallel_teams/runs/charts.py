@@ -16,7 +16,7 @@ import polars as pl
 import vl_convert
 from markupsafe import Markup
 
-from ..settings.options import ROUNDS
+from ..settings.teams import ROUNDS
 from ..util.markup import NO_MODEL
 from ..util.numbers import number
 from ..verdicts import BETTER

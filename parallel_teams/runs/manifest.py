@@ -14,7 +14,7 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from ..settings.profile import Profile
+from ..settings.profile import RUN_MODEL, Profile
 from ..settings.schedule import Cut, rankings
 from ..settings.secrets import BLANKED, without_text
 from ..settings.teams import Limits, TeamSpec
@@ -119,6 +119,15 @@ class Manifest(BaseModel):
     @property
     def profile_name(self) -> str | None:
         return self.settings.get("profile_name")
+
+    def profile(self, name: str) -> dict[str, Any]:
+        own = self.settings["profile"] if name == RUN_MODEL else self.settings["profiles"][name]
+        return dict(own)
+
+    def advisor_of(self, spec: TeamSpec) -> str | None:
+        """The name of its advisor's profile, unless that is the first member's own."""
+        name = self.settings.get("advisor") if spec.in_rounds else None
+        return None if name == spec.profile_of(0) else name
 
     @property
     def first_teams(self) -> list[TeamSpec]:

@@ -13,10 +13,10 @@ from typing import Any
 from .arms import RUN, choose_arms
 from .file import RUN_KEYS, Values, fields_of, known_values, read_settings
 from .models import Models, layered_profile
-from .options import ROUNDS, Options, Settings
+from .options import Options, Settings
 from .plan import check_seats, plan_teams
 from .profile import RUN_MODEL, Profile
-from .teams import Arm, Limits
+from .teams import ROUNDS, Arm, Limits
 from ..util import plugins
 from ..util.errors import SetupError
 from ..util.messages import Setting, joined
@@ -36,13 +36,22 @@ def _with_limits(arms: list[Arm], merged: Values) -> tuple[list[Arm], Limits]:
         return arms, Limits.parse(DEFAULT_LIMITS, RUN)
     return [a if is_limited(a) else a.model_copy(update=DEFAULT_LIMITS) for a in arms], Limits()
 
-# %% ../../nbs/03_settings/12_resolve.ipynb #5c858500
+# %% ../../nbs/03_settings/12_resolve.ipynb #2ce22fd3
+_SERVER = {"api_base", "api_key_env"}
+_PRICE = {"price", "price_per_hour"}
+
+
 class AdvisedArms(list[Values]):
-    """Arms, with their pilot's settings, which rank between the file's and the call's."""
+    """Arms, with their pilot's settings, which rank between the file's and the call's.
+
+    `profiles` has the pilot's models by name, and `copied` the names of those from a copy of a run.
+    """
 
     def __init__(self, arms: Iterable[Values] = (), defaults: Values | None = None) -> None:
         super().__init__(arms)
         self.defaults = defaults or {}
+        self.profiles: dict[str, Values] = {}
+        self.copied: set[str] = set()
 
     def over(self, defaults: Values, given: Values) -> Values:
         """The call's limits replace all of the pilot's, and its model a pilot's search agents."""
@@ -51,8 +60,38 @@ class AdvisedArms(list[Values]):
             del own["harness"]
             own.pop("cuts", None)  # they may be too early for a model
         limits = {} if fields_of(Limits, given) else fields_of(Limits, own)
+        if fields_of(Limits, given) or "max_cost" in defaults:  # the file's cap is never raised
+            own.pop("max_cost", None)
         rest = {k: v for k, v in (defaults | own).items() if k not in Limits.model_fields}
         return rest | (limits or fields_of(Limits, defaults))
+
+    def over_sections(self, sections: dict[str, Values]) -> dict[str, Values]:
+        """The file's models with the pilot's fields. A server in the file is where one is now."""
+        merged = dict(sections)
+        for name, profile in self.profiles.items():
+            section = sections.get(name, {})
+            if section.get("model", profile["model"]) != profile["model"]:
+                continue
+            left_out = _SERVER if "api_base" in section else set()
+            if name in self.copied:
+                left_out = {*_SERVER, *_PRICE, "extra"}
+            own = {key: value for key, value in profile.items() if key not in left_out}
+            if own.keys() & _PRICE:
+                section = {key: value for key, value in section.items() if key not in _PRICE}
+            merged[name] = section | own
+        return merged
+
+    def check_server(self, name: object, profile: Profile) -> None:
+        was = self.profiles[name] if isinstance(name, str) and name in self.copied else {}
+        if was.get("api_base") and was["model"] == profile.model and not profile.api_base:
+            raise SetupError(
+                f"The pilot called {profile.model} at {was['api_base']}. Its folder is a copy, ",
+                "was moved or is in an older format, so that server has to be named again. Give ",
+                Setting("api_base"),
+                ", and ",
+                Setting("api_key_env"),
+                " if it has a key of its own.",
+            )
 
 # %% ../../nbs/03_settings/12_resolve.ipynb #9715496d
 def _is_search(harness: object) -> bool:
@@ -121,13 +160,17 @@ def resolve(arguments: Mapping[str, Any], path: Path = Path("settings.ini")) -> 
     def profile_for(asked: Values) -> Profile:
         if searching:
             raise _no_model(["model"])
-        return layered_profile(asked, defaults, profiles, path)
+        profile = layered_profile(asked, defaults, profiles, path)
+        advised.check_server(asked.get("model", defaults.get("model")), profile)
+        return profile
 
     switch = known_values({"settings_ini": arguments.get("settings_ini")}, RUN_KEYS, RUN)
     defaults, profiles = (
         read_settings(path) if Options.parse(switch, RUN).settings_ini else ({}, {})
     )
     given, defaults = _layers(arguments, defaults)
+    advised = given["arms"] if isinstance(given.get("arms"), AdvisedArms) else AdvisedArms()
+    profiles = advised.over_sections(profiles)
     merged, models = defaults | given, Models(given, profile_for)
     searching = _is_search(merged.get("harness", "llm"))
     arms, own_protocols = choose_arms(given, defaults, models)

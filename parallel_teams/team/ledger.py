@@ -109,12 +109,15 @@ class Ledger:
             self._start_index = json.loads(pack_files(files)[0])
         return self._start_index
 
+    def _before(self, row: SubmissionRow) -> float | None:
+        base = built_on(self._store, row.id, row.files)
+        return base.score if base else start_score(self._starter, row)
+
     def attempt(self, row: SubmissionRow) -> Attempt:
         store = self._store
         parent, origin = queries.parent(store, row.id), queries.lineage(store, row.id)
         files = file_names(changed_paths(self.index(parent), self.index(row)))
-        base = built_on(store, row.id, row.files)
-        before = base.score if base else start_score(self._starter, row)
+        before = self._before(row)
         outcome = _outcome(row, before, self._direction)
         if outcome == BROKE and any(each.failed for each in queries.checks(store, row.files)):
             outcome = REJECTED
@@ -123,6 +126,15 @@ class Ledger:
         return Attempt(
             row.id, parent.id if parent else None, files, outcome, row.score, before, note, why
         )
+
+    def has_gain(self, id: int, since: int | None) -> bool:
+        """Whether a submission, or one of its ancestors after `since`, was judged a gain."""
+        row = queries.shown_submission(self._store, id)
+        while row and row.id != since:
+            if _outcome(row, self._before(row), self._direction) == GAIN:
+                return True
+            row = queries.parent(self._store, row.id)
+        return False
 
     def of_agent(self, agent: int, count: int = 8) -> str:
         rows = queries.submissions_by(self._store, agent, count)

@@ -7,54 +7,34 @@ __all__ = ['Prepare', 'AdviceBox']
 
 # %% ../../nbs/20_interfaces/08_advice_box.ipynb #e8f81c71
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
-from typing import Any
 
 import ipywidgets as w
-import polars as pl
 from markupsafe import Markup
 
 from ..analysis.advice import Recommendation, amount
 from ..analysis.next_runs import PoolArms
-from ..runs.folder import RunFolder
-from ..status import Status
-from ..util.errors import SetupError
 from ..util.wording import in_controls, in_prose
-from .fields import Pilot
 from .parts import RenderThread, row, styled, visible
 
-# %% ../../nbs/20_interfaces/08_advice_box.ipynb #0a3ab34f
-Prepare = Callable[[list[dict[str, Any]], Mapping[str, Any], Pilot | None], None]
-
-
-def _pilot(arms: PoolArms, teams: pl.DataFrame) -> Pilot | None:
-    seeds = frozenset(teams["seed"].drop_nulls() if "seed" in teams else ())
-    for path, team in arms.samples:
-        folder = RunFolder(Path(str(path)))
-        with suppress(SetupError):
-            manifest, events = folder.manifest(), folder.events()
-            stopped = events[-1].detail if events and events[-1].status == Status.STOPPED else None
-            if 0 <= team < len(manifest.first_teams):
-                return Pilot(folder.path, manifest, team, stopped, seeds)
-    return None
+# %% ../../nbs/20_interfaces/08_advice_box.ipynb #221872d6
+Prepare = Callable[[PoolArms, str | None, bool], None]  # with the task, and if money is the unit
 
 
 class AdviceBox:
     def __init__(self, render: RenderThread, prepare: Prepare, labels: Mapping[str, str]) -> None:
         self._prepare, self._labels = prepare, labels
         self.text = w.HTML()
-        self._shown: tuple[Recommendation, pl.DataFrame] | None = None
+        self._shown: Recommendation | None = None
         self.chosen = w.Button(description="Set up this run", button_style="primary")
         self.tournament = w.Button(description="Set up a tournament", layout={"width": "170px"})
         self.widget = w.VBox([self.text, row(self.chosen, self.tournament)])
         self.chosen.on_click(lambda _: render.submit(lambda: self._set_up("arms")))
         self.tournament.on_click(lambda _: render.submit(lambda: self._set_up("tournament")))
-        self.show(None, pl.DataFrame())
+        self.show(None)
 
-    def show(self, advice: Recommendation | None, teams: pl.DataFrame) -> None:
-        self._shown = (advice, teams) if advice else None
+    def show(self, advice: Recommendation | None) -> None:
+        self._shown = advice
         if advice:
             first, *rest = (in_prose(in_controls(each, self._labels)) for each in advice.reasons)
             budget = amount(*advice.options.select("budget", "unit").row(0))
@@ -65,8 +45,6 @@ class AdviceBox:
 
     def _set_up(self, which: str) -> None:
         if self._shown:
-            advice, teams = self._shown
-            # The options agree on the task and the budget. The rest is the chosen arms' own.
-            labels = advice.options.select("^(task|unit|budget)$").row(0, named=True)
-            arms = getattr(advice, which)
-            self._prepare(arms, labels | arms.defaults, _pilot(arms, teams))
+            option = self._shown.options.row(0, named=True)  # all agree on the task and the unit
+            arms = getattr(self._shown, which)
+            self._prepare(arms, option.get("task"), option["unit"] == "dollars")

@@ -162,5 +162,5 @@ class Explorer:
             chart = plots.curve_chart(data)
             chart.layer.insert(0, rule("budget", budget))
             curves = svg(chart, width=340)
-        self.advice.show(advice, teams)
+        self.advice.show(advice)
         self.curves.value, self.sweep.value, self.scores.value = curves, sweep, scores

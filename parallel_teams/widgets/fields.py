@@ -4,12 +4,11 @@
 
 # %% auto #0
 __all__ = ['SEARCH', 'OTHER', 'REPO', 'PILOTS_TASK', 'LIMITS', 'LABELS', 'OUR_LOOP', 'OtherSettings', 'RepoFields', 'Fields',
-           'Pilot', 'fill']
+           'fill']
 
 # %% ../../nbs/20_interfaces/06_launch_fields.ipynb #b228a68d
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
 
@@ -17,19 +16,17 @@ import ipywidgets as w
 from pydantic import PositiveFloat
 
 from ..harnesses._stock_programs import STOCK, installed
-from ..runs.as_code import conditions_of, is_on_record
-from ..runs.manifest import Manifest
+from ..runs.as_code import is_on_record
+from ..runs.pilot import Pilot, apart_from_advisor
 from parallel_teams.settings.file import (
     RUN_KEYS,
-    fields_of,
     known_values,
     read_settings,
     read_value,
 )
-from ..settings.options import ROUNDS, Options
+from ..settings.options import Options
 from ..settings.profile import Profile
-from ..settings.teams import Limits, team_label
-from ..status import StopReason
+from ..settings.teams import ROUNDS, Limits, team_label
 from ..task import Source
 from ..util import plugins
 from ..util.errors import SetupError
@@ -203,14 +200,6 @@ def _comparison(teams: int, team_size: int, schedule: str, repeats: int) -> dict
     fourth = [] if schedule == "fixed" else [scheduled(teams, team_size, schedule)]
     return {"arms": three_shapes(teams, team_size, repeats) + fourth * repeats}
 
-# %% ../../nbs/20_interfaces/06_launch_fields.ipynb #8e431280
-def _apart_from_advisor(arguments: dict[str, Any], shape: dict[str, Any]) -> dict[str, Any]:
-    advisor, own = arguments.get("advisor"), fields_of(Profile, arguments)
-    if not isinstance(advisor, dict) or advisor.get("model") != own.get("model"):
-        return shape | arguments
-    arms = [arm | {"model": own} for arm in shape.get("arms", [shape])]
-    return {"arms": arms} | {name: each for name, each in arguments.items() if name not in own}
-
 # %% ../../nbs/20_interfaces/06_launch_fields.ipynb #31fa98dc
 class Fields:
     def __init__(self, seed: int) -> None:
@@ -322,41 +311,9 @@ class Fields:
             arguments.pop(name, None)
         chosen = self.teams.value, self.team_size.value, self.schedule.value
         shape = _comparison(*chosen, self.repeats.value) if comparing else _one_shape(*chosen)
-        return _apart_from_advisor(arguments, shape)
+        return apart_from_advisor(shape | arguments)
 
-# %% ../../nbs/20_interfaces/06_launch_fields.ipynb #a549e955
-@dataclass(frozen=True)
-class Pilot:
-    """A team like those that are advised, its run, and the seeds that the scores have used."""
-
-    path: Path
-    manifest: Manifest
-    team: int
-    stopped: str | None = None  # why, if the run ended before its limits
-    seeds: frozenset[int] = frozenset()
-
-    @property
-    def task(self) -> Source | None:
-        """None if a notebook wrote some of it, since reading a run executes nothing from it."""
-        source = self.manifest.source
-        if source and source.where and is_on_record([source.where, source.options, source.fields]):
-            return source
-        return None
-
-# %% ../../nbs/20_interfaces/06_launch_fields.ipynb #3bfce4e9
-def _conditions(advised: Mapping[str, Any], pilot: Pilot | None) -> dict[str, Any]:
-    if pilot:
-        values = conditions_of(pilot.manifest, pilot.team)
-        values |= {name: advised[name] for name in ("protocol", "cuts", "keep") if name in advised}
-        minutes = advised.get("minutes")
-        if minutes and minutes != values.get("minutes") and pilot.stopped != StopReason.MAX_COST:
-            values["minutes"] = float(f"{minutes:.3g}")
-    else:
-        values, model = dict(advised), advised.get("model") or []
-        values["members"] = [{"model": m} for m in ([model] if isinstance(model, str) else model)]
-    return values
-
-
+# %% ../../nbs/20_interfaces/06_launch_fields.ipynb #01632c4b
 def _fill_task(fields: Fields, name: str | None, pilot: Pilot | None) -> None:
     source = fields.pilots_task = pilot.task if pilot else None
     if source and source == Source("bundled", source.where):
@@ -368,10 +325,7 @@ def _fill_task(fields: Fields, name: str | None, pilot: Pilot | None) -> None:
     fields.folder.value = ""
 
 
-def _fill_model(fields: Fields, members: list[dict[str, Any]], recorded: bool) -> None:
-    own = members[0]
-    if any(each != own for each in members):
-        own = {"model": [each if len(each) > 1 else each["model"] for each in members]}
+def _fill_model(fields: Fields, own: Mapping[str, Any], recorded: bool) -> None:
     is_profile = not recorded and own["model"] in fields.player.options
     fields.player.value = own["model"] if is_profile else OTHER
     for name, each in fields.model.items():
@@ -400,23 +354,18 @@ def _fill_shape(fields: Fields, arm: Mapping[str, Any], protocol: str) -> None:
     fields.protocol.value = protocol
 
 
-def fill(
-    fields: Fields, arm: Mapping[str, Any], labels: Mapping[str, Any], pilot: Pilot | None
-) -> None:
-    """Set the fields to one `arm`. `labels` has the advice's task, budget and other settings."""
-    values = _conditions({**labels, **arm}, pilot)
-    if labels.get("unit") == "dollars":
-        values["max_cost"] = labels["budget"]
-    _fill_task(fields, labels.get("task"), pilot)
-    if values.get("members"):
-        _fill_model(fields, values["members"], recorded=bool(pilot))
+def fill(fields: Fields, values: Mapping[str, Any], task: str | None, pilot: Pilot | None) -> None:
+    """Set the fields to `values`, which are arguments of `pt.run` for one shape."""
+    _fill_task(fields, task, pilot)
+    if values.get("model"):
+        _fill_model(fields, values, recorded=bool(pilot))
         _fill_harness(fields, values.get("harness") or "llm")
     elif values.get("harness") == "search":
         fields.player.value = SEARCH
+        fields.seed.value = max(fields.seed.value, values.get("seed", 0))
     protocol = values.get("protocol", "forum")
-    _fill_shape(
-        fields, arm, protocol if pilot or protocol in plugins.names("protocol") else "forum"
-    )
+    is_known = pilot or protocol in plugins.names("protocol")
+    _fill_shape(fields, values, protocol if is_known else "forum")
     kept = {} if pilot or values.keys() & Limits.model_fields else Limits.model_fields
     for name, each in (fields.limits | fields.rounds).items():
         if name not in kept:

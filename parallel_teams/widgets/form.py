@@ -9,7 +9,7 @@ __all__ = ['LaunchButtons', 'Form']
 import shlex
 import threading
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -18,7 +18,7 @@ from typing import Any
 import ipywidgets as w
 from markupsafe import Markup
 
-from ..analysis.next_runs import limits_text
+from ..analysis.next_runs import PoolArms, limits_text
 from ..analysis.teamwork import launch_advice
 from ..launch.record import manifest_of
 from ..launch.start import Cancelled, launch, new_folder, to_stderr
@@ -39,7 +39,7 @@ from ..util.messages import Message
 from ..util.wording import in_controls
 from ..verifier.load import from_source, load_task
 from . import parts
-from .fields import OTHER, REPO, SEARCH, Fields, Pilot, fill
+from .fields import OTHER, REPO, SEARCH, Fields, fill
 from .parts import column, errors_in, note, row, styled, visible
 from .plan import cost_ceiling
 
@@ -122,7 +122,10 @@ def _code_without_task(fields: Fields, folder: Path) -> Markup:
     return _code(manifest_of(task, resolve(fields.settings(comparing=False))), task, folder)
 
 # %% ../../nbs/20_interfaces/07_launch_form.ipynb #aa78f0d9
-def _unlike(plan: Manifest, task: Task, pilot: Pilot | None) -> Iterator[str]:
+def _unlike(plan: Manifest, task: Task, arms: PoolArms, in_dollars: bool) -> Iterator[str]:
+    pilot = arms.pilot
+    if arms.max_cost and plan.max_cost == arms.max_cost / len(arms) and not in_dollars:
+        yield "“Max $” is the pilot's cap, scaled to the advised number of agents."
     if not pilot:
         yield "The scores do not say all that was run, so check the task, the model and the limits."
         return
@@ -135,15 +138,13 @@ def _unlike(plan: Manifest, task: Task, pilot: Pilot | None) -> Iterator[str]:
     if digest != (was.start_from.digest if was.start_from else None):
         yield "The starting files are not the same as the pilot's."
     tuning = plan.arm_tuning.get(0, plan.tuning)
-    before = was.arm_tuning.get(was.first_teams[pilot.team].arm, was.tuning)
+    before = was.arm_tuning.get(pilot.spec.arm, was.tuning)
     if names := sorted(n for n in {*tuning, *before} if tuning.get(n) != before.get(n)):
         yield f"The pilot had other values of {', '.join(names)}."
     if pilot.stopped == StopReason.MAX_COST:
         yield "Money stopped the pilot before it reached these limits."
     elif plan.settings["limits"]["minutes"] and pilot.stopped:
         yield "The pilot was stopped early. The advice holds for the “Minutes” that it had."
-    if plan.max_cost and plan.max_cost in (was.max_cost, *was.arm_caps.values()):
-        yield "“Max $” is the pilot's cap. Check that it is enough for this run."
 
 # %% ../../nbs/20_interfaces/07_launch_form.ipynb #8aa48724
 class LaunchButtons:
@@ -197,7 +198,8 @@ class Form:
     ) -> None:
         self._picker, self._render, self._started = picker, render, started
         self._seeds = set[int]()
-        self._advised: tuple[str, Pilot | None] | None = None
+        self._advised: PoolArms | None = None
+        self._in_dollars = False
         self.fields = Fields(seed=len(picker.runs()))
         self.buttons = LaunchButtons(self._launch)
         self.refused = parts.Notice(self.fields.labels)
@@ -212,15 +214,11 @@ class Form:
         first = self.buttons.widget, self.refused.widget, self.problem, self.summary
         self.widget = w.VBox([*first, rest])
 
-    def prepare(
-        self, arms: list[dict[str, Any]], labels: Mapping[str, Any], pilot: Pilot | None
-    ) -> None:
+    def prepare(self, arms: PoolArms, task: str | None, in_dollars: bool) -> None:
         """Fill the form in from a recommendation. Nothing starts until the user says so."""
-        fill(self.fields, arms[0], labels, pilot)
-        self._seeds |= pilot.seeds if pilot else set()
+        fill(self.fields, arms.arguments(arms.pilot), task, arms.pilot)
         self._take_new_seed()
-        again = f" The advice is to start it {len(arms)} times." if len(arms) > 1 else ""
-        self._advised = f"Filled in from the advice: press Start this shape.{again}", pilot
+        self._advised, self._in_dollars = arms, in_dollars
         self.code_for.value = "This shape"
 
     def _take_new_seed(self) -> None:
@@ -234,7 +232,7 @@ class Form:
         self.buttons.show(fields.schedule.value, advised=bool(self._advised))
         with errors_in(self.problem, fields.labels):
             fields.refresh()
-            pilot = self._advised[1] if self._advised else None
+            pilot = self._advised.pilot if self._advised else None
             if pilot and not pilot.task and fields.task.value == OTHER and not fields.folder.value:
                 code = _code_without_task(fields, self._picker.folder)
                 raise SetupError(
@@ -250,8 +248,10 @@ class Form:
             settings = resolve(for_the_run)
             check_schedule(task, settings)
             summary, plan = _summary(fields, settings), manifest_of(task, settings)
-            if self._advised:
-                summary += note(self._advised[0], _unlike(plan, task, pilot))
+            if arms := self._advised:
+                again = f" The advice is to start it {len(arms)} times." if len(arms) > 1 else ""
+                title = f"Filled in from the advice: press Start this shape.{again}"
+                summary += note(title, _unlike(plan, task, arms, self._in_dollars))
             if advice := launch_advice(task.runs_folder(self._picker.folder), plan):
                 summary += note(advice[0], advice[1:])
             if arguments.get("seed") in self._seeds:

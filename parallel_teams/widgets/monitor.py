@@ -251,7 +251,7 @@ class RunView:
             self.board.value = leaderboard(manifest, shown, reading, winner)
         elif self.tables.selected_index == 1:
             self.agents.value = agent_states(manifest, teams, frames.agents(folder), reading)
-        self.advice.show(None if live else _recommendation(teams), teams)
+        self.advice.show(None if live else _recommendation(teams))
         brackets = teams["bracket"]
         drawn = bracket_chart(folder, brackets[reading], shown) if brackets.count() else None
         self.bracket.value = svg(drawn) if drawn else ""

@@ -9,7 +9,8 @@ __all__ = ['three_shapes', 'scheduled', 'cost_ceiling']
 import math
 from typing import Any
 
-from ..settings.options import ROUNDS, Settings
+from ..settings.options import Settings
+from ..settings.teams import ROUNDS
 from ..util.errors import SetupError
 from ..util.wording import dollars
 

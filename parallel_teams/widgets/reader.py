@@ -20,10 +20,10 @@ from ..runs import frames
 from ..runs.brackets import seats_of
 from ..runs.folder import RunFolder
 from ..runs.manifest import Manifest
-from ..settings.options import ROUNDS
 from ..store import queries, summaries
 from ..store.database import Store
 from ..store.rows import AssignmentRow, EntryRow, PostRow, SubmissionRow
+from ..team.ledger import Ledger
 from ..util.errors import listed
 from ..util.files import REMOVED, Overlay
 from ..util.markup import card, counted, file_list, folded, join, pre, show
@@ -131,7 +131,7 @@ def submission_page(store: Store, id: int) -> Markup:
 UNFOLDED = 400  # characters
 
 
-def _result(round: summaries.Round, direction: Direction) -> str:
+def _result(round: summaries.Round, direction: Direction, is_clear: bool) -> str:
     if round.score is None:
         nothing = "no valid submission" if round.submissions else "nothing submitted"
         return f"{nothing} yet" if round.ending == "under way" else nothing
@@ -140,6 +140,8 @@ def _result(round: summaries.Round, direction: Direction) -> str:
         return result
     if not beats(round.score, round.start_score, direction):
         return f"{result}, no better than its start"
+    if not is_clear:
+        return f"{result}, not clearly better than its start"
     return f"{result}, a gain of {number(abs(round.score - round.start_score), 3)}"
 
 
@@ -167,8 +169,11 @@ def _passage(label: str, text: str | None) -> Markup:
 
 def round_page(folder: RunFolder, team: int, store: Store, offset: int, limit: int) -> Page:
     direction, pieces = folder.manifest().direction, []
+    ledger = Ledger(store, direction, frames.starter_of(folder))
     for each in frames.rounds_reader(folder)(team, store, offset, limit):
-        head = card(f"Round {each.id}: {_result(each, direction)}", _round_facts(each))
+        best = each.best_submission
+        is_clear = best is not None and ledger.has_gain(best, since=each.start)
+        head = card(f"Round {each.id}: {_result(each, direction, is_clear)}", _round_facts(each))
         brief = _passage("Brief" if each.advised else "Plain brief, with no advice", each.brief)
         pieces += [styled("round", head), join([brief, _passage("Notes", each.notes)])]
     return queries.last_id(store, AssignmentRow), pieces
@@ -177,7 +182,7 @@ def round_page(folder: RunFolder, team: int, store: Store, offset: int, limit: i
 def about_team(manifest: Manifest, team: int) -> str:
     spec = manifest.teams[team]
     about = f"{counted(spec.size, 'agent')}, {spec.protocol}"
-    if spec.alone and spec.protocol != ROUNDS:
+    if not spec.has_protocol:
         about = "a solo agent, with no forum"
     if spec.newcomers:
         about += f"; {len(spec.newcomers)} joined at a cut"
@@ -236,7 +241,7 @@ class TeamReader:
         team = self.team.value
         spec, path = manifest.teams[team], self.folder.store(team)
         self.agent.max = spec.size - 1
-        in_rounds = spec.protocol == ROUNDS
+        in_rounds = spec.in_rounds
         self.tabs.set_title(0, "Rounds" if in_rounds else "Forum")
         visible(self.rounds.widget, in_rounds)
         visible(self.forum.widget, not in_rounds)

@@ -21,7 +21,6 @@ from ..analysis.teamwork import TERMS, Teamwork, teamwork
 from ..analysis.theory import Stages
 from ..runs.charts import Figure, figure, rule, svg
 from ..runs.folder import RunFolder
-from ..settings.options import ROUNDS
 from ..store.database import Store
 from ..util.errors import SetupError
 from ..util.markup import counted, folded, join, show, table
@@ -108,7 +107,7 @@ class TeamworkView:
         options = tuple(
             (f"{team}: {counted(spec.size, 'agent')}, {spec.protocol}", team)
             for team, spec in enumerate(teams)
-            if spec.size > 1 or spec.protocol == ROUNDS
+            if spec.size > 1 or spec.in_rounds
         )
         if options != tuple(self.team.options):
             self.team.options = options
@@ -125,7 +124,7 @@ class TeamworkView:
 
     def _draw_rounds(self) -> None:
         folder, team = RunFolder(self.run.value), self.team.value
-        in_rounds = team is not None and folder.manifest().teams[team].protocol == ROUNDS
+        in_rounds = team is not None and folder.manifest().teams[team].in_rounds
         visible(self.messages.widget, not in_rounds)
         visible(self.rounds.widget, in_rounds)
         if in_rounds and folder.store(team).exists():

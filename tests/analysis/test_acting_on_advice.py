@@ -104,7 +104,7 @@ def test_the_call_has_the_chosen_models_server_and_price_and_no_key_or_path(
     )
     run = launched(code)
     assert run.teams.select("model", "score").rows() == [("openai/good", 0)] * 3
-    (profile,) = RunFolder(run.path).manifest().settings["profiles"].values()
+    profile = RunFolder(run.path).manifest().settings["profile"]
     assert {name: profile[name] for name in good} == good
 
 
@@ -133,7 +133,7 @@ def test_a_pilot_that_money_stopped_gives_a_scaled_cap_and_no_minutes(server):
     page = report(pilot.teams, 6)
     assert "when its money ran out" in page
     (code,) = calls_in(page)
-    assert "max_cost=0.012," in code
+    assert "max_cost=0.012)" in code
     assert "minutes" not in code
 
 

@@ -34,7 +34,7 @@ class Desk:
         assert not self.render.problem.value
 
     def set_up(self, teams, budget=2, **options):
-        self.box.show(pt.recommend(teams, budget, **options), teams)
+        self.box.show(pt.recommend(teams, budget, **options))
         self.box.chosen.click()
         self.redraw()
 
@@ -167,11 +167,12 @@ def test_nothing_is_left_from_an_earlier_set_up_and_the_seed_is_new(desk):
 def test_a_pilot_that_money_stopped_keeps_its_own_limits(desk, server, task_folder):
     pilot = server.run(task_folder, max_steps=900, price=(0, 100), max_tokens=20, max_cost=0.011)
     assert pilot.status == "stopped"
-    desk.set_up(pilot.teams)
+    desk.set_up(pilot.teams, budget=3)
     limits = {name: each.value for name, each in desk.fields.limits.items() if each.value}
-    assert limits == {"max_steps": "900", "max_cost": "0.011"}
+    assert limits == {"max_steps": "900", "max_cost": "0.033"}
+    assert "scaled to the advised number of agents" in desk.form.summary.value
     assert "Money stopped the pilot" in desk.form.summary.value
-    assert "Cost ceiling: $0.011." in desk.form.summary.value
+    assert "Cost ceiling: $0.033." in desk.form.summary.value
 
     Path("settings.ini").write_text("[model.mine]\nmodel = openai/gpt-5.5\n")
     desk.redraw()
