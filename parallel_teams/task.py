@@ -453,7 +453,8 @@ class Task(TaskFiles):
         if self.interactive:
             facts.append("played through its own tools")
         else:
-            facts.append(f"submits {', '.join(self.submit)}")
+            paths = ("the whole folder" if path == "." else path for path in self.submit)
+            facts.append(f"submits {', '.join(paths)}")
         if self.space:
             facts.append(f"{len(self.space)} numbers, so search agents can play")
         if self.isolation == "shared":

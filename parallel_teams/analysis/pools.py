@@ -44,6 +44,7 @@ from .outliers import apart_notes
 from ..runs.brackets import whole_runs
 from ..runs.pilot import Pilot, find_pilot
 from ..runs.team_labels import Launch, launches_in
+from ..runs.time_scale import on_one_scale, timed_starters
 from ..status import Status
 from ..util.errors import SetupError, unknown
 from ..util.messages import Message, Setting, joined
@@ -265,13 +266,25 @@ def has_held_out(teams: pl.DataFrame) -> bool:
 _SCORES = ("score", "holdout_score")
 
 
+def _at_one_speed(teams: pl.DataFrame, notes: list[str]) -> pl.DataFrame:
+    starters = timed_starters(teams).drop_nulls().to_numpy()
+    if len(set(starters)) < 2:
+        return teams
+    usual = float(np.median(starters))
+    notes.append(
+        f"The starter was timed at {number(starters.min(), 3)} to {number(starters.max(), 3)}, so "
+        f"all timings are scaled to a starter of {number(usual, 3)}."
+    )
+    return on_one_scale(teams, usual)
+
+
 def _task_pools(given: pl.DataFrame, notes: list[str], seed: int) -> Iterator[Pool]:
     if given["direction"].n_unique() > 1:
         raise SetupError("One task has both directions. Tell the tasks apart in a `task` column.")
     names = [name for name in LABELS if name in given]
     sign = SIGN[given["direction"][0]]
     tunings = solo_tunings(given)
-    given = with_solos_merged(given, tunings)
+    given = _at_one_speed(with_solos_merged(given, tunings), notes)
     teams = floored(_counted(given, names, notes), sign, notes)
     floors = {name: floor_for(teams, name, sign) for name in _SCORES if name in teams}
     task_scores, possible = sign * teams["score"].to_numpy(), _possible(teams, sign, notes)

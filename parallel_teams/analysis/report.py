@@ -18,6 +18,7 @@ import polars as pl
 from . import comparisons, plots
 from .advice import amount, percent, recommend
 from .curves import selection_curve
+from .next_runs import limits_text
 from .other_frames import as_teams
 from .pools import DataNote, Unit, check_budget, gather, has_held_out
 from .report_launch import launch_section
@@ -31,10 +32,11 @@ from parallel_teams.analysis.report_runs import (
 from .task_names import NamedTask, named_tasks
 from ..runs.charts import players
 from ..runs.redact import Redactor
+from ..runs.team_labels import launches_in
 from ..util.errors import SetupError
 from ..util.markup import counted
 from ..util.messages import Message
-from ..util.wording import in_prose
+from ..util.wording import dollars, in_prose
 
 # %% ../../nbs/17_analysis/31_report.ipynb #0b614d68
 def _advice(
@@ -96,10 +98,12 @@ def _evidence(frame: pl.DataFrame, unit: Unit, seed: int) -> Iterator[Section]:
 # %% ../../nbs/17_analysis/31_report.ipynb #5528632b
 def _about(teams: pl.DataFrame) -> str:
     parts = [counted(len(teams), "team"), players(teams)]
-    if "limits" in teams:
-        cap = "max_cost=" + pl.col("^max_cost$").cast(str).str.strip_suffix(".0")
-        limits = teams.select(pl.concat_str("limits", cap, separator=", ", ignore_nulls=True))
-        parts.append(" or ".join(filter(None, limits.to_series().unique().sort())))
+    recorded = [limits_text(each.limits) for each in launches_in(teams).values()]
+    labels = teams["limits"].drop_nulls().cast(str) if "limits" in teams else ()
+    parts.append(" or ".join(sorted(set(filter(None, recorded or labels)))))
+    if "max_cost" in teams:
+        caps = teams["max_cost"].cast(pl.Float64, strict=False).drop_nulls().unique().sort()
+        parts.append(f"capped at {' or '.join(map(dollars, caps))}" if len(caps) else "")
     return "; ".join(filter(None, parts))
 
 

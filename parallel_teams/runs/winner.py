@@ -301,7 +301,8 @@ def describe(best: Best, with_gain: bool = True) -> Message:
     if best.team is None:
         result = f", so its files are the result, with {number(best.score)}."
         return Message("Nothing beat ", start_from, result, of_starter)
-    winner = f"The winner is agent {best.agent} of team {best.team}, with {number(best.score)}"
+    who = "The leader so far" if not best._final and best._folder.alive() else "The winner"
+    winner = f"{who} is agent {best.agent} of team {best.team}, with {number(best.score)}"
     if best.interval and best.interval[0] != best.interval[1]:
         winner += f" (95% interval {number(best.interval[0], 4)} to {number(best.interval[1], 4)})"
     parts: list[object] = [f"{winner}.{of_starter}"]

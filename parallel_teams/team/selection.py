@@ -26,7 +26,7 @@ from ..util.files import Files
 from ..verdicts import Check, Measurement, Starter, Verdict, as_verifier, differ
 from ..verifier.audit import Audit
 from ..verifier.pool import VerifierPool
-from ..verifier.remeasure import FINALISTS, Draw, Final, Finalist
+from ..verifier.remeasure import FINALISTS, Draw, Final, Finalist, on_scale_of
 
 # %% ../../nbs/08_forum/02_selection.ipynb #26b58f9b
 AuditOf = Callable[[Files, float, Measurement | None], Awaitable[Audit | None]]
@@ -127,6 +127,9 @@ class Selection:
         row = RemeasuredRow(queries.last_id(self.store, SubmissionRow), None, None, None)
         if found := await replace(self._final, report=self._report).choose(self._entrants):
             chosen, fresh = found
+            task = self.verifier.task
+            if task.timed and self.starter and self.starter.score:  # teams are ranked by it
+                fresh = on_scale_of(self.starter.score, fresh, task.direction)
             row = RemeasuredRow(row.latest, chosen.row.id, fresh.score, json.dumps(asdict(fresh)))
         self.store.append(row)
 

@@ -38,7 +38,7 @@ MAX_PASSED_OVER = 50
 def headline(folder: RunFolder, best: Best) -> Markup:
     gain = describe_gain(best) if best.team is not None else ""
     checks = checks_table(checks_of(best)) if folder.manifest().audited else ""
-    if not gain:
+    if not gain or best.improved is None:  # there is no figure to lead with
         return card(describe(best), [], checks)
     large = Markup('<span style="font-size: 1.3em">{}</span>').format(gain)
     return card(large, [], describe(best, with_gain=False), checks)
@@ -149,7 +149,7 @@ class ResultView:
         patch = patch_to_show(best) if best else ""
         self.head.value = headline(folder, best) if best else ""
         self.branch.show(folder, best if patch and not live else None)
-        self.box.layout.max_height = "85vh" if manifest.origin else "420px"
+        self.box.layout.max_height = "85vh" if manifest.origin and not live else "420px"
         if patch and manifest.origin:
             self.files.value = card("", [], diff(patch))
         elif best and manifest.origin:

@@ -6,11 +6,13 @@ import json
 import time
 from pathlib import Path
 
+import polars as pl
 import psutil
 import pytest
 from helpers import call, count_task, results, until
 
 import parallel_teams as pt
+from parallel_teams.runs.time_scale import with_result
 from parallel_teams.runs.winner import describe
 from parallel_teams.verdicts import Measurement
 from parallel_teams.verifier.remeasure import Final, Finalist
@@ -231,3 +233,30 @@ def test_a_round_is_timed_against_its_own_start_and_luck_is_not_handed_over(serv
     assert lines[0].startswith("The best is submission 1,")
     assert any(line.startswith("2, ") and line.endswith("The best lacks this.") for line in lines)
     assert any(line.startswith("3, ") and "no better" in line for line in lines)
+
+
+def test_a_team_that_ends_on_a_quieter_machine_is_not_taken_for_the_faster(server):
+    """Everything takes a third as long once the second team, whose answer is worse, has begun."""
+    quiet = Path("quiet").absolute()
+
+    def verify(submission):
+        seconds = json.loads((submission.path / "answer.json").read_text())[0]
+        return seconds / (3 if quiet.exists() else 1)
+
+    def script(request):
+        if len(server.requests) > 1:
+            quiet.touch()
+        return submit([9 if quiet.exists() else 6, 0])
+
+    server.script = script
+    task = count_task(verify=verify, timed=True, direction="min", floor=99, workspace=START)
+    run = server.run(task, teams=2, max_steps=1, max_live_agents=1)
+    assert run.teams["score"].to_list() == pytest.approx([6, 9])
+    assert run.teams["starter_score"].to_list() == [10, 10]
+    shown = with_result(run.teams, run.best)
+    assert [*shown["score"], shown["starter_score"][1]] == pytest.approx([2, 3, 10 / 3])
+
+    later = shown[1].with_columns(team_size=pl.lit(2, pl.Int64))  # as a second launch would have it
+    advice = pt.recommend(pl.concat([run.teams[0], later]), 2)
+    assert advice.team_size == 1
+    assert "scaled to a starter of 6.67" in str(advice)
