@@ -278,9 +278,9 @@ def describe_gain(best: Best) -> str:
     """What can be said of the gain. It is empty if there is nothing to compare with."""
     manifest, starter = best._folder.manifest(), best.starter_score
     if best.improved is None and starter is not None and manifest.audited:
-        return "It has not been measured again and audited, so no gain is claimed."
+        return "The submission has not been measured again and audited, so no gain is claimed."
     if best.improved is None and not best.interval and (starter is not None or manifest.timed):
-        return "It has not been measured again, so this score may be luck."
+        return "The submission has not been measured again, so its score may be luck."
     if starter is None or best.improved is None:
         return ""
     over = " over the starter" if frames.starter_of(best._folder).warm else ""

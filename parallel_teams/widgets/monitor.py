@@ -25,7 +25,7 @@ from ..runs.folder import RunFolder
 from ..runs.manifest import Manifest
 from ..runs.progress import limits_of, summary, used_of_limits
 from ..runs.spending import Spending, spending
-from ..runs.time_scale import with_result
+from ..runs.time_scale import on_one_scale, with_result
 from ..runs.warnings import isolation_note, run_warnings
 from ..runs.winner import find_best
 from ..status import Status
@@ -242,7 +242,9 @@ class RunView:
             self.board.value = leaderboard(manifest, shown, reading, winner)
         elif self.tables.selected_index == 1:
             self.agents.value = agent_states(manifest, teams, frames.agents(folder), reading)
-        self.advice.show(None if live else _recommendation(teams))
+        # Not `shown`, in which one arm alone has been through the final round.
+        compared = on_one_scale(teams, best.starter_score) if best and best.starter_score else teams
+        self.advice.show(None if live else _recommendation(compared))
         brackets = teams["bracket"]
         drawn = bracket_chart(folder, brackets[reading], shown) if brackets.count() else None
         self.bracket.value = svg(drawn) if drawn else ""
