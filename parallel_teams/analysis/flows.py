@@ -165,7 +165,11 @@ def messages(trace: Trace) -> Iterator[dict[str, Any]]:
 def uptake(message: dict[str, Any]) -> str:
     """Who took it, in words."""
     takers = {"read": message["readers"], "adopted": message["adopters"]}
-    said = (f"{how} by {', '.join(map(str, who))}" for how, who in takers.items() if who)
+    said = (
+        f"{how} by {'agents' if len(who) > 1 else 'agent'} {', '.join(map(str, who))}"
+        for how, who in takers.items()
+        if who
+    )
     return "; ".join(said) or "read by nobody"
 
 # %% ../../nbs/17_analysis/22_information_flow.ipynb #4d8356fa

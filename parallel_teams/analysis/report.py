@@ -153,7 +153,9 @@ def write_report(
             teams, sections = task.teams, _advice(task, budget, unit, seed, redactor)
             with suppress(SetupError):  # no team of this task is left, as the advice has said
                 sections += [about_section(teams, sources, said, redactor)]
-                sections += winner_sections(teams, redactor)
+                winners = [*winner_sections(teams, redactor)]
+                compares = len(gather(teams)[0]) > 1  # if not, the winner is the news
+                sections = sections + winners if compares else winners + sections
                 sections += [*_evidence(teams, unit, seed), *teamwork_sections(teams)]
             about = ". ".join(filter(None, [_about(teams), task.difference]))
             shared = [section.shared(redactor) for section in sections]

@@ -83,7 +83,8 @@ h2 { margin: 1.6em 0 0; border-bottom: 2px solid #222 } h3 { margin: 1.8em 0 .4e
 svg { width: 100%; max-width: 520px; height: auto; display: block; margin: 1em 0 }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums; overflow-wrap: normal }
 th, td { padding: .25em .7em; border-bottom: 1px solid #ddd; text-align: left }
-.table { overflow-x: auto } td:first-child { min-width: 5em }
+.wide svg { min-width: 560px; max-width: 680px }
+.table, .wide { overflow-x: auto } td:first-child { min-width: 5em }
 .code { white-space: pre-wrap; background: #f3f3f3; padding: .7em 1em; max-height: none }
 pre { max-height: 24em; overflow: auto; font-size: 12px }
 dl { display: grid; grid-template-columns: max-content auto; gap: .2em 1.2em } dd { margin: 0 }

@@ -26,6 +26,7 @@ from ..runs.folder import RunFolder
 from ..runs.handle import Run
 from ..runs.private import first_line, model_folder, redactor_for
 from ..runs.redact import Redactor
+from ..runs.time_scale import timed_starters
 from ..runs.winner import Best, find_best, winner_card
 from ..store import queries
 from ..store.database import Store
@@ -66,11 +67,14 @@ def report_redactor(teams: pl.DataFrame, sources: Iterable[str | Path]) -> Redac
 def _meaning(teams: pl.DataFrame) -> str:
     better = BETTER["min" if _distinct(teams, "direction") == ["min"] else "max"]
     said = [f"A team's score is that of its best valid submission, and {better} is better."]
-    for name, words in {
-        "best_possible": "The best possible is",
-        "starter_score": "The starter scores",
-        "floor": "A team with nothing valid gets no better than",
-    }.items():
+    figures = {"best_possible": "The best possible is", "starter_score": "The starter scores"}
+    figures["floor"] = "A team with nothing valid gets no better than"
+    if timed_starters(teams).count():
+        said.append(
+            "A winner was timed again at its run's end, so its figures have their own scale."
+        )
+        figures["starter_score"] = "On the scale of the comparison, the starter scores"
+    for name, words in figures.items():
         if name in teams and teams[name].dtype.is_numeric() and teams[name].count():
             said.append(f"{words} {number(teams.select(pl.mean(name)).item())}.")
     untested = "No held-out data tests these scores, so overfitting is not measured."
@@ -106,7 +110,7 @@ def about_section(
         "When": f"{min(times):%Y-%m-%d %H:%M} to {max(times):%Y-%m-%d %H:%M} UTC" if times else "",
         "Cost": amount(cost, "dollars") if cost else "",
         "Read from": ", ".join(files[:20]) + more,
-        "The score": _meaning(teams),
+        "The score": _meaning(pl.concat([pool.teams for pool in pools], how="diagonal_relaxed")),
         "Notes": " ".join(notes),
     }
     asked = folders[0].manifest().instruction if folders else None
@@ -117,6 +121,7 @@ def about_section(
 
 # %% ../../nbs/17_analysis/30_report_runs.ipynb #42c59362
 MAX_RUNS, PER_ARM, KEY_POSTS = 3, 30, 5
+_WIDE = Markup('<div class="wide">{}</div>')  # on a phone it scrolls, and its labels stay legible
 
 
 def _key_posts(
@@ -170,7 +175,7 @@ def winner_sections(teams: pl.DataFrame, redactor: Redactor) -> Iterator[Section
                 about = "The messages with the best scores, of those that the winner took or wrote."
                 yield Section("Its key posts", about, body=posts)
             bracket = bracket_chart(folder, folder.manifest().first_teams[best.team].bracket)
-            yield Section(f"A bracket of {folder.path.name}", body=svg(bracket))
+            yield Section(f"A bracket of {folder.path.name}", body=_WIDE.format(svg(bracket)))
 
 # %% ../../nbs/17_analysis/30_report_runs.ipynb #ba0033ac
 def _teamwork_of(folder: str, teams: list[int]) -> Iterator[Section]:

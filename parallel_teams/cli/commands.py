@@ -72,8 +72,11 @@ def _print_status(run: "pt.Run", as_json: bool = False) -> Status:
         record = {"path": str(run.path), "status": status, "best": winner, "teams": rows}
         print(json.dumps(record | {"cost": spent.cost, "unsettled_cost": spent.unsettled}))
     else:
-        say(f"{run.path}: {status}\n{summary(teams, folder.measuring(), spent)}")
-        if best and (run.path / "best").is_dir():
+        decided = bool(best) and (run.path / "best").is_dir()
+        measured_anew = decided and bool(best and best.interval)
+        line = summary(teams, folder.measuring(), spent, scores=not measured_anew)
+        say(f"{run.path}: {status}\n{line}")
+        if best and decided:
             _print_winner(run, best)
         failed = run.audits.filter(outcome="failed")
         for team, id, check, _, detail in failed.tail(0 if best and best.improved else 5).rows():

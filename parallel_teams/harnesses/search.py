@@ -28,6 +28,7 @@ from ..team.advice import current_round, record_round
 from ..team.agent import Agent, Harness, Team
 from ..util.errors import SetupError
 from ..util.messages import Message, Setting
+from ..util.numbers import number
 from ..util.processes import cancel_all, race
 from ..verdicts import beats
 
@@ -60,7 +61,9 @@ class ForumPolicy(SearchAgent):
 
     async def tell(self) -> None:
         if not self.failures:
-            await self.call("post", title=f"Improved to {self.score:.6g}", body=self.answer)
+            await self.call(
+                "post", title=f"Improved to {number(self.score or 0)}", body=self.answer
+            )
 
 # %% ../../nbs/10_other_harnesses/02_search.ipynb #55a74dc3
 DEAD_END = 20
@@ -106,7 +109,7 @@ class VerifiedPolicy(ForumPolicy):
         if not self.failures:
             rough = self.agent.team.protocol.name == "verified_ideas"
             body = self.answer_at(self.point_of(self.answer).round(2)) if rough else self.answer
-            await self.call("publish", title=f"Improved to {self.score:.6g}", body=body)
+            await self.call("publish", title=f"Improved to {number(self.score or 0)}", body=body)
         elif self.failures == DEAD_END:
             title = f"No gain in {DEAD_END} tries"
             await self.call("report_failure", title=title, body=f"The last score: {self.score}")

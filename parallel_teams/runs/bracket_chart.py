@@ -21,6 +21,7 @@ from .winner import find_best
 from ..status import Status
 from ..store.database import Store
 from ..util.errors import SetupError
+from ..util.numbers import number
 from ..verdicts import BETTER
 
 # %% ../../nbs/16_runs/17_bracket_chart.ipynb #1db495fd
@@ -30,7 +31,7 @@ STATES = {"led": PALETTE[1], "went on": PALETTE[0], "was cut": "#B8B8B8"}
 
 def _stretches(teams: pl.DataFrame, cuts: pl.DataFrame) -> Iterator[dict[str, Any]]:
     def stretch(end: float, size: int, score: float | None, state: str) -> dict[str, Any]:
-        text = "no score" if score is None else f"{score:.4g}"
+        text = "no score" if score is None else number(score, 4)
         return {
             "team": team["team"],
             "start": start,
@@ -56,14 +57,21 @@ def _stretches(teams: pl.DataFrame, cuts: pl.DataFrame) -> Iterator[dict[str, An
 # %% ../../nbs/16_runs/17_bracket_chart.ipynb #6ce5fd99
 _LETTER = 6 / 560  # of the chart's width
 _CLEAR = "(1 + scale('strokeWidth', datum.size) / 2)"  # a label clears its lane, however thick
-_SIDES = {"above": ("bottom", f"-{_CLEAR}"), "below": ("top", f"1 + {_CLEAR}")}
+_SIDES: dict[str, dict[str, Any]] = {
+    "above": {"align": "right", "dx": -2, "baseline": "bottom", "dy": alt.expr(f"-{_CLEAR}")},
+    "below": {"align": "right", "dx": -2, "baseline": "top", "dy": alt.expr(f"1 + {_CLEAR}")},
+    "after": {"align": "left", "dx": 4, "baseline": "middle"},  # where a team that was cut ends
+}
 
 
 def _with_sides(stretches: pl.DataFrame) -> pl.DataFrame:
     free: dict[tuple[int, str], float] = {}  # how far from the left each side is still empty
-    sides = []
-    for team, end, text in stretches.select("team", "end", "text").reverse().iter_rows():
-        side = next((each for each in _SIDES if end <= free.get((team, each), 1)), None)
+    sides: list[str | None] = []
+    for team, end, text, state in stretches.select("team", "end", "text", "state").reverse().rows():
+        if state == "was cut" and end + _LETTER * len(text) < 1:
+            sides.append("after")
+            continue
+        side = next((each for each in ("above", "below") if end <= free.get((team, each), 1)), None)
         left = end - _LETTER * (len(text) + 1)
         if left < -3 * _LETTER:  # it would reach the team's number
             side = None
@@ -126,10 +134,9 @@ def bracket_chart(
         domain=[0, teams["seats"][0]], range=[2, 14]
     )
     layers = [base.mark_rule().encode(x["start"], colour, width, x2="end:Q", **HOVER)]
-    for side, (baseline, offset) in _SIDES.items():
+    for side, look in _SIDES.items():
         labels = base.properties(data=data.filter(side=side)).encode(x["end"], text="text:N")
-        look: dict[str, Any] = {"baseline": baseline, "dy": alt.expr(offset)}
-        layers.append(labels.mark_text(align="right", dx=-2, fontSize=10, **look))
+        layers.append(labels.mark_text(fontSize=10, **look))
     key = f"At each cut: the best score, where {BETTER[manifest.direction]} is better"
     key += ", and the team's size." if teams["schedule"][0] == "tournament" else "."
     if len(teams) > len(lanes):

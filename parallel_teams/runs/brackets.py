@@ -21,6 +21,7 @@ from ..status import Status
 from ..store.database import Store
 from ..util.errors import SetupError
 from ..util.markup import counted
+from ..util.numbers import number
 
 # %% ../../nbs/16_runs/11_brackets.ipynb #828f931c
 def cuts(manifest: Manifest) -> pl.DataFrame:
@@ -67,7 +68,7 @@ def _why_spared(cut: Cut, keep: float) -> Iterator[str]:
     tied = [each.team for each in spared if each.score == last.score]
     close = [each.team for each in spared if each.team not in tied]
     if tied:
-        level = "with no score" if last.score is None else f"at {last.score:.6g}"
+        level = "with no score" if last.score is None else f"at {number(last.score)}"
         yield f"A tie with team {last.team}, {level}, spared {_teams(tied)}."
     if close:
         yield f"Noise spared {_teams(close)}, whose interval reached the leader's."
@@ -104,14 +105,14 @@ def ancestry(folder: RunFolder, team: int, agent: int) -> Iterator[str]:
                 break
             yield (
                 f"Agent {agent} joined team {team} from team {move.from_team} at cut {move.cut}, "
-                f"with the files of agent {given.agent}, which scored {given.score:.6g}."
+                f"with the files of agent {given.agent}, which scored {number(given.score or 0)}."
             )
             agent = given.agent
     if spec.newcomers:
         yield f"Agent {agent} was in team {team} from the start."
     who, earlier = "The run", manifest.start_from
     while earlier:
-        score = "" if earlier.score is None else f", whose winner scored {earlier.score:.6g}"
+        score = "" if earlier.score is None else f", whose winner scored {number(earlier.score)}"
         yield f"{who} started from {earlier.source}{score}."
         who, earlier = "That run", earlier.start_from
 

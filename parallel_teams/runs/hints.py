@@ -17,6 +17,7 @@ import polars as pl
 from ..budget.resources import Hint
 from . import frames
 from .folder import RunFolder
+from ..settings.teams import TeamSpec
 from ..status import Status
 from ..store import summaries
 from ..util.errors import SetupError
@@ -59,11 +60,26 @@ def give_hint(folder: RunFolder, text: str, team: int | None = None) -> None:
         warnings.warn(f"The hint is on record, but {why}.", stacklevel=3)
 
 
+def _first_seat(specs: list[TeamSpec], team: int, agent: int) -> tuple[int, int]:
+    while move := specs[team].move_of(agent):
+        team, agent = move.from_team, move.from_agent
+    return team, agent
+
+
 def hints_frame(folder: RunFolder) -> pl.DataFrame:
+    """A seat that a tournament moves is given a hint again, and counts once."""
     hints, heard = read_hints(folder), Counter[int]()
     if hints:
-        for readers in frames.read_stores(folder, summaries.hint_readers)[0].values():
-            heard.update(readers)
+        found, specs = (
+            frames.read_stores(folder, summaries.hint_readers)[0],
+            folder.manifest().teams,
+        )
+        seats = {
+            (number, _first_seat(specs, team, agent))
+            for team, readers in found.items()
+            for number, agent in readers
+        }
+        heard.update(number for number, _ in seats)
     rows = [(*vars(hint).values(), heard[hint.number]) for hint in hints]
     schema = {"hint": int, "time": float, "team": int, "text": str, "heard_by": int}
     return pl.DataFrame(rows, schema=schema, orient="row")

@@ -23,6 +23,7 @@ from ..store.database import Store
 from ..store.rows import SubmissionRow
 from ..util.errors import printable
 from ..util.markup import NO_MODEL, join, show
+from ..util.numbers import number
 from ..verdicts import Check, Measurement
 
 # %% ../../nbs/16_runs/14_summary.ipynb #3c7c804c
@@ -69,7 +70,7 @@ def _benchmark(name: str, found: Measurement) -> str:
     gain = (
         f"{1 - found.score / before:.1%} (95% interval {low / before:.1%} to {high / before:.1%})"
     )
-    return f"{name}: {before:.4g} s to {found.score:.4g} s, a gain of {gain}"
+    return f"{name}: {number(before, 4)} s to {number(found.score, 4)} s, a gain of {gain}"
 
 
 def check_line(check: Check) -> str:

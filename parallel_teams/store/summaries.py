@@ -55,11 +55,9 @@ def stop_reasons(store: Store) -> dict[int, str | None]:
     return dict(store.rows("SELECT agent, nullif(reason, '') FROM exits ORDER BY rowid"))
 
 
-def hint_readers(store: Store) -> dict[int, int]:
-    """How many agents have been given each hint."""
-    return dict(
-        store.rows("SELECT number, count(*) FROM heard WHERE kind = 'hint' GROUP BY number")
-    )
+def hint_readers(store: Store) -> list[tuple[int, int]]:
+    """The number of each hint, with each agent that has been given it."""
+    return store.rows("SELECT number, agent FROM heard WHERE kind = 'hint'")
 
 
 def verifier_errors(store: Store) -> list[str]:

@@ -77,6 +77,7 @@ class BudgetSlider:
         budget, stops = budgets[0], [*stops, *budgets]
         if self.slider.value != budget or not {*stops} <= {*self.slider.options}:
             self._placing = True
+            self.slider.index = 0  # a browser would answer an index past the new end with a move
             self.slider.options = sorted({*stops})
             self.slider.value = budget
             self._placing = False

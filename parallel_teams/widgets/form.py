@@ -109,10 +109,10 @@ def _summary(fields: Fields, settings: Settings) -> Markup:
 def _code(plan: Manifest, task: Task, folder: Path) -> Markup:
     """A terminal may start in any folder, so the command names this one."""
     usual = task.runs_folder(folder).resolve() == task.runs_folder(Path("runs")).resolve()
-    out = None if usual else new_folder(task, folder)
-    pieces = [as_code(plan, out=out)]
+    first, second = (None if usual else new_folder(task, folder) for _ in range(2))
+    pieces = [as_code(plan, out=first)]
     with suppress(SetupError):  # some tasks can be given only in Python
-        pieces.append(f"cd {shlex.quote(str(Path.cwd()))} && {as_code(plan, 'papermill', out)}")
+        pieces.append(f"cd {shlex.quote(str(Path.cwd()))} && {as_code(plan, 'papermill', second)}")
     return join(map(pre, pieces))
 
 

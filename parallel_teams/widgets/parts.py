@@ -51,6 +51,7 @@ STYLE = """<style>
 .pt-meter > span { background: var(--jp-brand-color1) }
 .pt-meter > span + span { opacity: 0.35 }
 .pt-lab tr[onclick] { cursor: pointer }
+.pt-lab tr[onclick] td:nth-child(3) { white-space: normal; overflow-wrap: normal }
 .pt-lab tr[onclick]:hover, .pt-lab tr[aria-current=true] { background: var(--jp-layout-color2) }
 .pt-lab td > button { all: unset; color: var(--jp-content-link-color); outline: revert }
 .pt-text td, .pt-lab .pt-text th { text-align: left !important; white-space: normal !important }

@@ -206,7 +206,7 @@ def test_a_member_who_never_submits_is_a_teammate_and_an_adoption_is_no_reading(
     assert reach_curve(work.diffusion)["share"][-1] == pytest.approx(1 / 3)
     assert work.messages.select("readers", "adopters").rows() == [([], [1])]
     (line,) = message_page(work.messages, work.clock, 0, 10)[1]
-    assert "adopted by 1" in line
+    assert "adopted by agent 1" in line
     assert "read by" not in line
     assert "adoptions: 1" in str(work.chart("relay").title.subtitle)
 

@@ -1,6 +1,7 @@
 """Explore in JupyterLab, and the report at a phone's width, in headless Chromium."""
 
 import os
+import re
 import shutil
 
 import polars as pl
@@ -46,6 +47,14 @@ def test_explore_tells_namesakes_apart_and_its_controls_and_axes_can_be_read(pag
     field(page, "Task").select_option(index=1)
     expect(field(page, "Best possible")).to_have_value("")
     expect(shown(page, "50 solo agents.")).to_be_visible()
+    for budget in ("$900.00", "$0.03"):  # the first is beyond the slider's own stops
+        enter(page, {"Budget": budget})
+        expect(shown(page, f"This is for a budget of {budget}.")).to_be_visible()
+    field(page, "Task").select_option(index=0)
+    expect(
+        shown(page, re.compile(r"best guess is 18 teams of 4|Run 18 teams of 4"))
+    ).to_be_visible()
+    expect(field(page, "Budget")).to_have_value("$0.03")
 
 
 def test_the_report_fits_a_phone():
