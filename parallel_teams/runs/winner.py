@@ -278,9 +278,9 @@ def describe_gain(best: Best) -> str:
     """What can be said of the gain. It is empty if there is nothing to compare with."""
     manifest, starter = best._folder.manifest(), best.starter_score
     if best.improved is None and starter is not None and manifest.audited:
-        return "It has not been measured again and audited, so no gain is claimed."
+        return "The submission has not been measured again and audited, so no gain is claimed."
     if best.improved is None and not best.interval and (starter is not None or manifest.timed):
-        return "It has not been measured again, so this score may be luck."
+        return "The submission has not been measured again, so its score may be luck."
     if starter is None or best.improved is None:
         return ""
     over = " over the starter" if frames.starter_of(best._folder).warm else ""
@@ -301,7 +301,8 @@ def describe(best: Best, with_gain: bool = True) -> Message:
     if best.team is None:
         result = f", so its files are the result, with {number(best.score)}."
         return Message("Nothing beat ", start_from, result, of_starter)
-    winner = f"The winner is agent {best.agent} of team {best.team}, with {number(best.score)}"
+    who = "The leader so far" if not best._final and best._folder.alive() else "The winner"
+    winner = f"{who} is agent {best.agent} of team {best.team}, with {number(best.score)}"
     if best.interval and best.interval[0] != best.interval[1]:
         winner += f" (95% interval {number(best.interval[0], 4)} to {number(best.interval[1], 4)})"
     parts: list[object] = [f"{winner}.{of_starter}"]
