@@ -36,8 +36,7 @@ from ..settings.resolve import resolve
 from ..status import Status
 from ..task import Task
 from ..util.errors import SetupError, unknown
-from ..util.log import TO_A_LOG, WARNING, read_warning
-from ..util.log import to_stderr as to_stderr
+from ..util.log import TO_A_LOG, WARNING, read_warning, to_stderr
 from ..util.messages import Message, Setting, joined
 from ..util.processes import kill_tree, start_python
 from ..verifier.load import TaskLike, load_task

@@ -51,17 +51,24 @@ def check_profile(profile: Profile) -> None:
                 f" {profile.api_base}: {error}. Start the server, or correct the address.",
             ) from None
 
-# %% ../../nbs/09_agent_loop/15_connect.ipynb #6c2a1c45
+# %% ../../nbs/09_agent_loop/15_connect.ipynb #a486eeb8
+# They have no address of their own, and with none litellm would send the request to OpenAI.
+_OWN_SERVERS = {"hosted_vllm", "lm_studio", "litellm_proxy", "openai_like", "xinference"}
+
+
 def _key(profile: Profile, given: str | None) -> str | None:
     litellm = load_litellm()
     try:
-        litellm.get_llm_provider(profile.model)
+        _, provider, _, from_environment = litellm.get_llm_provider(profile.model)
     except litellm.BadRequestError:
         raise SetupError(
             f"Unknown model {profile.model!r}. Give provider/name as litellm spells it "
             "(hosted_vllm/NAME for a server of your own), a profile from settings.ini, "
             "or local/OWNER/REPO."
         ) from None
+    if provider in _OWN_SERVERS and not (profile.api_base or from_environment):
+        problem = f"{profile.model} is on a server of your own. Give its address as "
+        raise SetupError(problem, Setting("api_base"), ".")
     if given:
         return given
     missing = litellm.validate_environment(profile.model, api_base=profile.api_base)["missing_keys"]

@@ -49,6 +49,8 @@ def used_of_limits(
 ) -> dict[str, float]:
     """How much of each limit the average seat has used, and the run of its money."""
     used = _USED | {"max_cost": pl.lit(spent.cost)}
+    if "schedule" in teams:  # halving ends a pruned team's seats, where a tournament moves them
+        teams = teams.filter(_STILL_IN | (pl.col("schedule") != "halving"))
     return {name: teams.select(used[name]).item() for name in limits}
 
 
@@ -143,7 +145,9 @@ def watch(folder: RunFolder, style: ProgressStyle, timeout: float | None = None)
                 teams = frames.teams(folder)
                 spent, finished = spending(folder, teams), folder.status() == Status.FINISHED
                 done = min(fraction_done(teams, spent, cap), 1.0 if finished else NEARLY)
-                line = summary(teams, folder.measuring(), spent)
+                # A final round has measured a noisy winner anew, and `run.best` has that figure.
+                scores = alive or not teams["score_low"].count()
+                line = summary(teams, folder.measuring(), spent, scores)
                 for warning in cache_warnings(folder, teams) if alive and not warned else ():
                     with bar.external_write_mode(sys.stderr):
                         warn(warning)

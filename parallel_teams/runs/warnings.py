@@ -14,6 +14,7 @@ from . import frames
 from .cache_use import cache_warnings
 from .folder import RunFolder
 from .manifest import Manifest
+from ..settings.teams import Limits
 from ..status import Status, StopReason
 from ..store import summaries
 from ..task import SHARED
@@ -43,7 +44,23 @@ def _of_the_ending(folder: RunFolder, status: Status, teams: pl.DataFrame) -> It
             parts += [" A resume raises the caps of arms with ", Setting("arm_max_cost"), "."]
         yield Message(*parts)
 
-# %% ../../nbs/16_runs/23_warnings.ipynb #3e5682a3
+# %% ../../nbs/16_runs/23_warnings.ipynb #ee669fb1
+def _of_an_extension(folder: RunFolder, status: Status) -> Iterator[str]:
+    starts = [event for event in folder.events() if event.status == Status.RUNNING]
+    if status != Status.FINISHED or not (
+        starts and starts[-1].changes.keys() & Limits.model_fields
+    ):
+        return
+    agents = frames.agents(folder).filter(~pl.col("team").is_in(list(folder.manifest().pruned)))
+    if agents["stop_reason"].eq_missing(StopReason.DONE).all():
+        yield Message(
+            "Every agent has finished before its limits, so higher ones give it no more steps. "
+            "A hint brings agents back at the next resume. Or give this run to a new one as ",
+            Setting("start_from"),
+            ".",
+        )
+
+
 def _passed_over(folder: RunFolder) -> Iterator[str]:
     """Failing tests are part of the work, and the other checks are worth a word."""
     failed = frames.audits(folder).filter(pl.col("check") != "tests", outcome="failed")
@@ -61,10 +78,12 @@ def _passed_over(folder: RunFolder) -> Iterator[str]:
 def _of_the_scores(folder: RunFolder, status: Status, teams: pl.DataFrame) -> Iterator[str]:
     manifest, scored = folder.manifest(), teams.drop_nulls("score")
     noisy = manifest.timed or frames.starter_of(folder).noisy
-    if noisy and not status.live and scored["score_low"].has_nulls():
+    finalists = [event.winner.team for event in folder.events()[-1:] if event.winner]
+    unmeasured = len(scored.filter(pl.col("score_low").is_null(), ~pl.col("team").is_in(finalists)))
+    if noisy and not status.live and unmeasured:
         yield Message(
-            f"{scored['score_low'].null_count()} teams' scores were not measured again, so each is "
-            "the luckiest of its timings. A team is measured when it ends, unless ",
+            f"The scores of {counted(unmeasured, 'team')} were not measured again, so they may be "
+            "luck. A team is measured when it ends, unless ",
             Setting("remeasure"),
             " is 0.",
         )
@@ -129,6 +148,7 @@ def run_warnings(folder: RunFolder, passed_over: bool = True) -> Iterator[str]:
     """The lab lists the submissions that were `passed_over` by itself."""
     status, teams = folder.status(), frames.teams(folder)
     yield from _of_the_ending(folder, status, teams)
+    yield from _of_an_extension(folder, status)
     if passed_over and folder.manifest().audited and not status.live:
         yield from _passed_over(folder)
     yield from _of_the_scores(folder, status, teams)

@@ -174,6 +174,8 @@ _AMOUNT = re.compile(r"\$\s*\d{1,3}(?:,\d{3})+(?:\.\d*)?(?![^,\s])|\$\s*[^,\s]+|
 
 def read_dollars(text: str) -> list[float]:
     """The amounts in `text`. Raises a `SetupError` if it holds anything else."""
+    if re.search(r"\$\s*\d+,\d\d?(?![\d.])", text):  # one amount with a decimal comma, or two
+        raise SetupError(f"“{text}” is unclear. Write one amount as $1.50, and two as $1, $50.")
     try:
         amounts = [float(each.strip("$").replace(",", "")) for each in _AMOUNT.findall(text)]
     except ValueError:

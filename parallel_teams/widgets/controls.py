@@ -18,8 +18,6 @@ from ..launch.resume import restart
 from ..runs.folder import RunFolder
 from ..runs.hints import give_hint, hints_frame
 from ..runs.manifest import Manifest, profiles_in, without_logins
-from ..settings.options import Options
-from ..settings.profile import Profile
 from ..settings.teams import Limits
 from ..util.errors import SetupError
 from ..util.markup import card, counted
@@ -38,16 +36,12 @@ from parallel_teams.widgets.parts import (
 
 # %% ../../nbs/20_interfaces/11_run_controls.ipynb #0ad3de44
 def _in_launch() -> dict[str, str]:
-    places = {name: f"{name} under “Also”" for name in Options.model_fields}
-    places |= {name: f"{name} under “Tuning”" for name in Profile.model_fields}
-    places |= {
-        name: f"“{label}”"
-        for name, label in (fields.LABELS | {"timed": "Score is"}).items()
+    places = {
+        name: f"{label} in Launch" if "“" in label else f"“{label}” in Launch"
+        for name, label in (fields.LABELS | fields.TUNING).items()
         if name.isidentifier() and "settings.ini" not in label
     }
-    choices = {key: label for key, label in fields.LABELS.items() if "=" in key}
-    choices["timed=true"] = "a time or a speed"
-    return {name: f"{place} in Launch" for name, place in places.items()} | choices
+    return places | {key: label for key, label in fields.LABELS.items() if "=" in key}
 
 
 RAISABLE = fields.LIMITS | {

@@ -21,7 +21,7 @@ from markupsafe import Markup
 from ..analysis.next_runs import PoolArms, limits_text
 from ..analysis.teamwork import launch_advice
 from ..launch.record import manifest_of
-from ..launch.start import Cancelled, launch, new_folder, to_stderr
+from ..launch.start import Cancelled, launch, new_folder
 from ..runs.as_code import as_code
 from ..runs.manifest import Manifest
 from ..runs.scheduler import check_schedule
@@ -34,12 +34,13 @@ from ..status import StopReason
 from ..task import Source, Task
 from ..util import plugins
 from ..util.errors import SetupError
+from ..util.log import to_stderr
 from ..util.markup import card, counted, join, pre
 from ..util.messages import Message
 from ..util.wording import in_controls
 from ..verifier.load import from_source, load_task
 from . import parts
-from .fields import OTHER, REPO, SEARCH, Fields, fill
+from .fields import LABELS, OTHER, REPO, SEARCH, Fields, fill
 from .parts import column, errors_in, note, row, styled, visible
 from .plan import cost_ceiling
 
@@ -173,7 +174,7 @@ class LaunchButtons:
 
     def show_progress(self, text: str) -> None:
         to_stderr(text)
-        if latest := text.strip().rpartition("\n")[2]:
+        if latest := in_controls(text, LABELS).strip().rpartition("\n")[2]:
             self.busy.value = styled("quiet", latest[:120])
 
     def _click(self, comparing: bool) -> None:

@@ -29,6 +29,7 @@ from parallel_teams.runs.winner import (
 from ..util.errors import SetupError, printable
 from ..util.git import git
 from ..util.markup import card, counted, diff, file_list, folded, join, pre, show
+from ..util.wording import in_prose
 from .parts import RenderThread, errors_in, field, row, styled, visible
 
 # %% ../../nbs/20_interfaces/10_result.ipynb #eade8dc1
@@ -39,9 +40,9 @@ def headline(folder: RunFolder, best: Best) -> Markup:
     gain = describe_gain(best) if best.team is not None else ""
     checks = checks_table(checks_of(best)) if folder.manifest().audited else ""
     if not gain or best.improved is None:  # there is no figure to lead with
-        return card(describe(best), [], checks)
+        return card(in_prose(describe(best)), [], checks)
     large = Markup('<span style="font-size: 1.3em">{}</span>').format(gain)
-    return card(large, [], describe(best, with_gain=False), checks)
+    return card(large, [], in_prose(describe(best, with_gain=False)), checks)
 
 
 def passed_over(audits: pl.DataFrame) -> Markup:

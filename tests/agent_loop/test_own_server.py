@@ -10,9 +10,11 @@ from providers import Failure, Provider, with_model
 
 from parallel_teams.budget.clock import Caller
 from parallel_teams.models._own_server import is_plain
+from parallel_teams.models.connect import checked_listing
 from parallel_teams.models.faults import ModelError
 from parallel_teams.models.tool_formats import NativeCalls
 from parallel_teams.settings.profile import Profile
+from parallel_teams.util.errors import SetupError
 
 BY_LITELLM = {"drop_params": False}  # an option of litellm's own, which changes nothing
 HELLO = [{"role": "user", "content": "You are agent 1."}]
@@ -136,3 +138,14 @@ run = asyncio.run(run_here(task, max_steps=1, price=(1, 1), max_cost=1, **settin
 assert run.best.score == 1 and "litellm" not in sys.modules
 """
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+@pytest.mark.parametrize("provider", ["hosted_vllm", "lm_studio", "litellm_proxy", "openai_like"])
+def test_a_model_on_ones_own_server_needs_its_address(provider, monkeypatch):
+    """Only the check before a launch is called, which sends nothing."""
+    profile = Profile(model=f"{provider}/mine")
+    with pytest.raises(SetupError, match="Give its address as api_base"):
+        checked_listing(profile)
+    monkeypatch.setenv(f"{provider.upper()}_API_BASE", "http://127.0.0.1:1/v1")
+    monkeypatch.setenv(f"{provider.upper()}_API_KEY", "its-own")
+    assert not checked_listing(profile)

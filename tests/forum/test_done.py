@@ -58,11 +58,13 @@ def test_a_reply_that_was_cut_off_is_no_decision_to_stop(server, task):
 @pytest.mark.slow
 def test_only_a_hint_brings_back_an_agent_that_is_done(server, task):
     server.script = lambda request: DONE
-    run = pt.resume(server.run(task, max_steps=10), max_steps=20, progress=False)
+    with pytest.warns(UserWarning, match="higher ones give it no more steps"):
+        run = pt.resume(server.run(task, max_steps=10), max_steps=20, progress=False)
     assert run.agents.select("steps", "stop_reason").row(0) == (2, "done")
     with pytest.warns(UserWarning, match="unless the run is extended"):
         run.hint("Try seven.")
-    run = pt.resume(run, max_steps=30, progress=False)
+    with pytest.warns(UserWarning, match="Every agent has finished"):
+        run = pt.resume(run, max_steps=30, progress=False)
     assert run.agents.select("steps", "stop_reason").row(0) == (3, "done")
     assert "Try seven." in server.requests[-1].last
 

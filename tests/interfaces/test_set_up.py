@@ -219,8 +219,9 @@ def test_a_table_of_scores_does_not_inherit_a_server(desk):
         ({"max_cost": "two"}, "“Max $”: “two” is not an amount"),
         ({"max_cost": "1,250"}, "“Max $” takes one amount"),
         ({"price": "$1, lots"}, "“Price”: “$1, lots” is not an amount"),
-        ({"tuning": "top_p = 7"}, "“top_p under Tuning”: Input should be"),
-        ({"tuning": 'extra = {"user": "[removed]"}'}, "record lacks some of “extra under Tuning”"),
+        ({"tuning": "top_p = 7"}, "top_p under “Tuning”: Input should be"),
+        ({"tuning": 'extra = {"user": "[removed]"}'}, "record lacks some of extra under “Tuning”"),
+        ({"max_cost": "$1,5"}, "“$1,5” is unclear"),
         ({"others": "notice = true"}, "“Also”: Unknown setting 'notice'. Did you mean"),
     ],
 )
@@ -248,6 +249,7 @@ def test_the_code_launches_into_the_labs_folder():
     desk.render.close()
     assert f"out='{Path('elsewhere').resolve()}/groundwater-" in python
     assert f"-r out {Path('elsewhere').resolve()}/groundwater-" in command
+    assert re.search(r"groundwater-[\w-]+", python)[0] not in command  # so both can be run
 
 
 @pytest.mark.docs

@@ -28,7 +28,7 @@ def test_the_advised_run_is_the_pilot_in_a_new_shape(pilot, page, server):  # no
     expect(shown(page, f"The other settings came from {pilot.path.name}")).to_be_visible()
     expect(field(page, "Key name")).to_have_value("OTHER_KEY")
     expect(field(page, "Tuning")).to_have_value("temperature = 0.3\nmax_tokens = 500")
-    expect(field(page, "Max $")).to_have_value("3")
+    expect(field(page, "Max $")).to_have_value("1.5")  # for two agents of the pilot's four
     picture(page, "set-up")
 
     enter(page, {"Price": "", "Max $": "$0.004"})

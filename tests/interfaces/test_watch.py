@@ -87,6 +87,24 @@ def test_a_tournament_says_who_was_pruned_and_who_joined():
     assert f"A newcomer, from team {lost}" in view.reader.newcomer.value
 
 
+def test_a_halving_run_with_large_scores_is_told_in_full_figures():
+    def verify(submission):
+        import json
+
+        return 2_497_300_000 + round(
+            1000 * json.loads((submission.path / "answer.json").read_text())["x"]
+        )
+
+    shape = {"teams": 9, "schedule": "halving", "cuts": [0.1, 0.5], "max_steps": 10}
+    run = search_here(hill_task(verify=verify), **shape)
+    view = watching(run)
+    assert "10 of 10 steps an agent" in view.head.value
+    assert ">pruned<" in view.chart.value
+    for score in run.teams["score"]:
+        assert f">{score:,.0f}</text>" in view.bracket.value
+    assert "e+0" not in view.bracket.value + view.cuts.value
+
+
 @pytest.mark.parametrize(
     ("standings", "why"),
     [

@@ -54,6 +54,7 @@ def test_a_chapter_imports_only_from_earlier_ones():
     readers |= {"runs.manifest", "runs.folder", "runs.frames", "runs.team_labels", "runs.handle"}
     readers |= {"runs.winner", "runs.warnings", "runs.progress", "runs.redact", "runs.private"}
     readers |= {"runs.charts", "runs.brackets", "runs.bracket_chart", "runs.as_code"}
+    readers |= {"runs.pilot", "runs.time_scale"}
     for module, used in uses:
         if module.startswith("analysis.") and used in place:
             assert {used, used.partition(".")[0]} & readers, (module, used)

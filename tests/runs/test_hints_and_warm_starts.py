@@ -125,3 +125,16 @@ def test_a_start_that_would_show_the_verifier_is_refused(task_folder):
     (task_folder / "answer.json").write_text("1")
     with pytest.raises(ValueError, match="would show agents the verifier"):
         pt.start(task_folder, model="gpt-4o", start_from=task_folder)
+
+
+@pytest.mark.slow
+def test_a_seat_that_moves_hears_a_hint_again_and_counts_once(server):
+    def script(request):
+        if len(server.requests) == 1:
+            pt.load(next(Path("runs").iterdir())).hint("Go high.")
+        return call("submit", answer=str(len(server.requests)))
+
+    server.script = script
+    run = server.run(count_task(), teams=2, team_size=1, schedule="tournament", max_steps=6)
+    assert len(run.agents) == 3
+    assert run.hints["heard_by"].to_list() == [2]
