@@ -52,21 +52,22 @@ def check_profile(profile: Profile) -> None:
             ) from None
 
 # %% ../../nbs/09_agent_loop/15_connect.ipynb #a486eeb8
-# They have no address of their own, and with none litellm would send the request to OpenAI.
+# They have no address of their own, and with none litellm can send the request to OpenAI.
 _OWN_SERVERS = {"hosted_vllm", "lm_studio", "litellm_proxy", "openai_like", "xinference"}
 
 
 def _key(profile: Profile, given: str | None) -> str | None:
     litellm = load_litellm()
     try:
-        _, provider, _, from_environment = litellm.get_llm_provider(profile.model)
+        provider = litellm.get_llm_provider(profile.model)[1]
     except litellm.BadRequestError:
         raise SetupError(
             f"Unknown model {profile.model!r}. Give provider/name as litellm spells it "
             "(hosted_vllm/NAME for a server of your own), a profile from settings.ini, "
             "or local/OWNER/REPO."
         ) from None
-    if provider in _OWN_SERVERS and not (profile.api_base or from_environment):
+    address = profile.api_base or os.environ.get(f"{provider.upper()}_API_BASE")
+    if provider in _OWN_SERVERS and not address:
         problem = f"{profile.model} is on a server of your own. Give its address as "
         raise SetupError(problem, Setting("api_base"), ".")
     if given:

@@ -166,7 +166,8 @@ class RepoFields:
 _HAVE_FIELDS = {*LIMITS, *_MODEL, *_ROUNDS, "harness", "schedule", "budget", "seed", "out"}
 TUNING = {name: f"{name} under “Tuning”" for name in Profile.model_fields.keys() - _HAVE_FIELDS}
 _ALSO = {name: f"{name} under “Also”" for name in Options.model_fields.keys() - _HAVE_FIELDS}
-LABELS = {name: f"{name} in settings.ini" for name in RUN_KEYS - {"out"}} | _ALSO
+LABELS = {name: f"{name} in settings.ini" for name in RUN_KEYS} | _ALSO
+LABELS["out"] = "“folder” for the lab"
 LABELS |= LIMITS | {name: label for name, (label, _) in (_MODEL | _ROUNDS | _REPO).items()}
 LABELS |= {"model": "Model", "teams": "Teams", "team_size": "Team size", "budget": "Team size"}
 LABELS |= {"protocol": "Protocol", "schedule": "Schedule", "harness": "Harness", "seed": "Seed"}
@@ -212,7 +213,7 @@ class Fields:
         self.repeats, self.seed = _count("Repeats", 5), _count("Seed", seed, least=0)
         self.limits = {name: field(w.Text, label, 170) for name, label in LIMITS.items()}
         self.tuning = OtherSettings("Tuning", {*TUNING}, "optional: such as temperature = 0.7")
-        self.others = OtherSettings("Also", {*_ALSO}, "optional: such as start_from = runs/first")
+        self.others = OtherSettings("Also", {*_ALSO}, "optional: such as notices = true")
         self.pilots_task: Source | None = None
         self.labels = dict(LABELS)
         self.task.options, self.player.options = ["groundwater"], [SEARCH]

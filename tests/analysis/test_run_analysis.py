@@ -164,8 +164,8 @@ def test_the_copied_notebooks_import_only_promised_paths():
 @pytest.mark.parametrize(
     ("columns", "said"),
     [
-        ({"limits": "minutes=5", "max_cost": 10.0}, "minutes=5, max_cost=10"),
-        ({"limits": None, "max_cost": 2.5}, "max_cost=2.5"),
+        ({"limits": "minutes=5", "max_cost": 10.0}, "minutes=5; capped at $10.00"),
+        ({"limits": None, "max_cost": 2.5}, "capped at $2.50"),
         ({"limits": "minutes=5", "max_cost": None}, "minutes=5"),
         ({"limits": "minutes=5, max_cost=10"}, "minutes=5, max_cost=10"),
     ],
