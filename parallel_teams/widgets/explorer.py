@@ -48,7 +48,10 @@ _UP = decimal.Context(prec=6, rounding=decimal.ROUND_UP)  # a price as it is sho
 class BudgetSlider:
     def __init__(self) -> None:
         self.typed = field(w.Text, "Budget", 200, continuous_update=False)
-        self.slider = w.SelectionSlider(options=[100], readout=False, layout={"width": "500px"})
+        # With continuous updates, a browser reports new stops as a move, over what was typed.
+        self.slider = w.SelectionSlider(
+            options=[100], readout=False, continuous_update=False, layout={"width": "500px"}
+        )
         self.widget = row(self.typed, self.slider)
         self._unit: Unit = "agents"
         self._placing = False  # the slider is being moved to the typed budget, and not by the user
@@ -77,7 +80,6 @@ class BudgetSlider:
         budget, stops = budgets[0], [*stops, *budgets]
         if self.slider.value != budget or not {*stops} <= {*self.slider.options}:
             self._placing = True
-            self.slider.index = 0  # a browser would answer an index past the new end with a move
             self.slider.options = sorted({*stops})
             self.slider.value = budget
             self._placing = False
