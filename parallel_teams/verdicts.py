@@ -243,6 +243,13 @@ class Starter:
         """What agents begin with: the warm start, if there is one."""
         return self.warm or self
 
+    def scored_as(self, earlier: "Starter | None") -> "Starter":
+        """The same files, with the scores of an `earlier` start where both have one."""
+        if not (earlier and self.verdict) or self.score is None or earlier.score is None:
+            return self
+        warm = self.warm.scored_as(earlier.warm) if self.warm else None
+        return replace(self, verdict=replace(self.verdict, score=earlier.score), warm=warm)
+
     @property
     def to_measure(self) -> Files | None:
         """The files to time a submission against, unless they are known to get no score."""

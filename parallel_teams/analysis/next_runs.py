@@ -68,10 +68,7 @@ def out_of_money(pools: list[Pool]) -> bool:
 
 
 def _dollars_per_agent(pool: Pool) -> float | None:
-    """None unless all of its teams had a cap."""
-    shares = [launch.dollars_per_agent or math.inf for launch in pool.launches]
-    most = max(shares, default=math.inf)
-    return most if math.isfinite(most) else None
+    return max(filter(None, (each.dollars_per_agent for each in pool.launches)), default=None)
 
 
 def _rounded(value: float) -> float:
@@ -127,11 +124,17 @@ def _new_seed(pools: list[Pool]) -> dict[str, int]:
 
 
 def _add_profiles(arms: AdvisedArms, pools: list[Pool]) -> None:
+    launches = (launch for pool in pools for launch in pool.launches[:1])
+    arms.own_servers = {name for launch in launches for name in launch.own_servers}
     for pilot in filter(None, (pool.pilot for pool in pools)):
         for key, name in model_names(pilot).items():
             arms.profiles.setdefault(name, pilot.profile(key))
             if not pilot.launched_here:
                 arms.copied.add(name)
+            if "api_base" in arms.profiles[name]:
+                arms.own_servers.add(name)
+            else:
+                arms.own_servers.discard(name)
 
 # %% ../../nbs/17_analysis/09_next_runs.ipynb #d6f802b3
 _ADVISED = (*SHAPE, "protocol", "cuts", "keep", "minutes", "seed")

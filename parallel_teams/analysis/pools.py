@@ -273,7 +273,7 @@ def _at_one_speed(teams: pl.DataFrame, notes: list[str]) -> pl.DataFrame:
     usual = float(np.median(starters))
     notes.append(
         f"The starter was timed at {number(starters.min(), 3)} to {number(starters.max(), 3)}, so "
-        f"all timings are scaled to a starter of {number(usual, 3)}."
+        f"the live timings are scaled to a starter of {number(usual, 3)}."
     )
     return on_one_scale(teams, usual)
 

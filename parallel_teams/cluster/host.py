@@ -112,7 +112,7 @@ class HostService:
     async def audit(self, files: Files, score: float, measured: Measurement | None) -> Audit | None:
         return await self._context.audit(files, score, measured) if self._context.audit else None
 
-    async def play(self, team: int, spec: TeamSpec, gpu_names: str) -> None:
+    async def play(self, team: int, spec: TeamSpec, gpu_names: str, first: Starter | None) -> None:
         """Play a team on from what has been uploaded to its folder."""
         home = self._scratch / "teams" / str(team)
         home.mkdir(parents=True, exist_ok=True)
@@ -125,7 +125,7 @@ class HostService:
                 await self._rpc.request("end_checkpoint", team)
 
         gpus = visible_gpus(gpu_names) if gpu_names else ()
-        context = replace(self._context, gpus=gpus, checkpoint=checkpoint)
+        context = replace(self._context.on_scale_of(first), gpus=gpus, checkpoint=checkpoint)
         if (home / "agents").exists():
             await asyncio.to_thread(sender.mark_synced)
         with closing(ReplicatedStore.create(home / "team.db")) as store:

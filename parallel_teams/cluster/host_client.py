@@ -25,6 +25,7 @@ from .rpc import ConnectionLost, RemoteError, ResourceServer, RpcChannel
 from .task_bundle import TaskBundle
 from ..runs.folder import RunFolder
 from ..runs.inputs import Input, InputCheck
+from ..runs.starter import load_starter
 from ..runs.timed_on import Machine
 from ..settings.teams import TeamSpec
 from ..status import StopReason
@@ -242,7 +243,7 @@ class HostClient:
             if (home / "agents").exists():
                 await self._upload(FolderSender(home / "agents", f"teams/{team}/agents"))
             self._rpc.notify("set_hints", self._resources.hints())
-            await self._rpc.request("play", team, spec, gpus)
+            await self._rpc.request("play", team, spec, gpus, load_starter(self._folder))
         except RemoteError as error:
             self._resources.stop(StopReason.FAILED, Message(f"On {self.name}: ", error))
         finally:

@@ -28,7 +28,6 @@ from ..store.rows import SubmissionRow
 from ..team.agent import Agent
 from ..team.changes import replace_files
 from ..team.forum import PAGE, Body, Entry, Headline
-from ..team.stopwatch import start_score
 from ..team.toolbox import feedback_of
 from ..verdicts import Invalid, Verdict, beats
 
@@ -215,7 +214,7 @@ async def merge(agent: Agent, id: int) -> str:
     verdict, waited = await _score_again(agent, id, evidence)
     agent.note("rescored", post=id, wait_seconds=waited, score=verdict.score)
     starter = team.scoreboard.starter
-    start = start_score(starter, evidence) if starter else None
+    start = starter.for_agents.score if starter else None
     if not beats(verdict.score, start, team.task.direction):
         raise Invalid(f"Scored again, post {id} is no gain on the starting files.")
     return await take_in(agent, evidence)

@@ -27,7 +27,7 @@ from ..models.review import Reviewer
 from .folder import OUT, RunFolder
 from .input_watch import InputWatch
 from .inputs import InputCheck
-from .starter import save_starter
+from .starter import load_starter, save_starter
 from .timed_on import hold_to_one_kind, this_machine
 from ..sandboxes._base import make_sandbox
 from ..settings.options import Settings
@@ -187,9 +187,10 @@ async def local_backend(
     task = task.prepared(settings.sandbox, [folder.path])
     check_room(folder, task, settings)  # what was built is in every workspace too
     watch = InputWatch(task, InputCheck(folder).check)
-    async with open_context(task, settings, resources, [folder.path], watch) as context:
-        hold_to_one_kind(folder, this_machine(context.verifier, settings.sandbox))
-        save_starter(folder, context.starter, task.base())
+    async with open_context(task, settings, resources, [folder.path], watch) as opened:
+        hold_to_one_kind(folder, this_machine(opened.verifier, settings.sandbox))
+        save_starter(folder, opened.starter, task.base())
+        context = opened.on_scale_of(load_starter(folder))
         yield Backend(play, context.verifier.draw, context.audit)
 
 # %% ../../nbs/16_runs/32_backend.ipynb #9bc29f71

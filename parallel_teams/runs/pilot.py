@@ -67,9 +67,9 @@ class Pilot:
 
 def find_pilot(teams: pl.DataFrame, fingerprint: str | None) -> Pilot | None:
     """The first of `teams` whose run is still there."""
-    if "folder" not in teams or not teams.schema.get("team", pl.Null).is_integer():
+    if "folder" not in teams or "team" not in teams:
         return None
-    rows = teams.select("folder", "team").drop_nulls()
+    rows = teams.select("folder", pl.col("team").cast(int, strict=False)).drop_nulls()
     for path, team in rows.unique("folder", keep="first", maintain_order=True).iter_rows():
         folder = RunFolder(Path(str(path)))
         with suppress(SetupError, OSError):

@@ -37,6 +37,7 @@ class Launch(BaseModel):
 
     `teams` is how many began its bracket, and `cutting` has that bracket's `cuts` and `keep`.
     `rounds` has the settings of that protocol. `dollars_per_agent` is an agent's share of the cap.
+    `own_servers` names the models that had an `api_base`, whose address a table does not hold.
     """
 
     model_config = ConfigDict(frozen=True)
@@ -49,6 +50,7 @@ class Launch(BaseModel):
     cutting: dict[str, float | list[float]] = {}
     rounds: dict[str, int | str] = {}
     dollars_per_agent: PositiveFloat | None = None
+    own_servers: list[str] = []
     tuning: str | None = None
     solo_tuning: str | None = None
 
@@ -95,6 +97,13 @@ def _model_names(spec: TeamSpec, manifest: Manifest) -> list[str]:
     return [launch_name(spec.profile_of(n), each, manifest) for n, each in enumerate(spec.models)]
 
 
+def _on_own_servers(spec: TeamSpec, manifest: Manifest) -> list[str]:
+    used = {*map(spec.profile_of, range(len(spec.models))), manifest.advisor_of(spec)}
+    profiles = {name: manifest.profile(name) for name in used if name is not None}
+    served = {name: each["model"] for name, each in profiles.items() if each.get("api_base")}
+    return sorted({launch_name(name, model, manifest) for name, model in served.items()})
+
+
 def _rounds(spec: TeamSpec, manifest: Manifest) -> tuple[dict[str, int | str], str | None]:
     """A team's settings for rounds, and their label. Even a solo agent has them."""
     if not spec.in_rounds:
@@ -118,7 +127,9 @@ def _shares_of_caps(manifest: Manifest) -> dict[int, float]:
         agents[spec.arm] += count * spec.size
     if manifest.max_cost:
         shares = dict.fromkeys(agents, manifest.max_cost / agents.total())
-    return shares | {arm: cap / agents[arm] for arm, cap in manifest.arm_caps.items()}
+    for arm, cap in manifest.arm_caps.items():
+        shares[arm] = min(cap, manifest.max_cost or cap) / agents[arm]
+    return shares
 
 
 def _launch(
@@ -141,6 +152,7 @@ def _launch(
         cutting={"cuts": list(spec.cuts), "keep": spec.keep} if spec.cuts and spec.keep else {},
         rounds=_rounds(spec, manifest)[0],
         dollars_per_agent=dollars_per_agent,
+        own_servers=_on_own_servers(spec, manifest),
         tuning=_label(tuning),
         solo_tuning=_label({name: tuning[name] for name in tuning if name not in for_teams}),
     )

@@ -36,6 +36,10 @@ def _scaled_history(text: str | None, factor: float) -> str | None:
 def on_one_scale(teams: pl.DataFrame, starter: float) -> pl.DataFrame:
     """The timed teams as if the starter had scored this. A floor of the user's own stays."""
     own = timed_starters(teams)
+    if not own.count():
+        return teams
+    figures = (name for name in (*_SCORES, "starter_score") if name in teams)
+    teams = teams.cast(dict.fromkeys(figures, pl.Float64), strict=False)  # a file's may be text
     factors = (starter / own).fill_null(1.0)
     scaled = {name: teams[name] * factors for name in _SCORES if name in teams}
     if "history" in teams:

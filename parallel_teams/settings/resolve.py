@@ -36,8 +36,8 @@ def _with_limits(arms: list[Arm], merged: Values) -> tuple[list[Arm], Limits]:
         return arms, Limits.parse(DEFAULT_LIMITS, RUN)
     return [a if is_limited(a) else a.model_copy(update=DEFAULT_LIMITS) for a in arms], Limits()
 
-# %% ../../nbs/03_settings/12_resolve.ipynb #2ce22fd3
-_SERVER = {"api_base", "api_key_env"}
+# %% ../../nbs/03_settings/12_resolve.ipynb #6224070e
+_NO_SERVER: Values = {"api_base": None, "api_key_env": None, "extra": {}}  # headers can hold keys
 _PRICE = {"price", "price_per_hour"}
 
 
@@ -45,6 +45,7 @@ class AdvisedArms(list[Values]):
     """Arms, with their pilot's settings, which rank between the file's and the call's.
 
     `profiles` has the pilot's models by name, and `copied` the names of those from a copy of a run.
+    `own_servers` has the names that the pilot called at an `api_base`.
     """
 
     def __init__(self, arms: Iterable[Values] = (), defaults: Values | None = None) -> None:
@@ -52,6 +53,7 @@ class AdvisedArms(list[Values]):
         self.defaults = defaults or {}
         self.profiles: dict[str, Values] = {}
         self.copied: set[str] = set()
+        self.own_servers: set[str] = set()
 
     def over(self, defaults: Values, given: Values) -> Values:
         """The call's limits replace all of the pilot's, and its model a pilot's search agents."""
@@ -60,33 +62,44 @@ class AdvisedArms(list[Values]):
             del own["harness"]
             own.pop("cuts", None)  # they may be too early for a model
         limits = {} if fields_of(Limits, given) else fields_of(Limits, own)
-        if fields_of(Limits, given) or "max_cost" in defaults:  # the file's cap is never raised
-            own.pop("max_cost", None)
+        if "max_cost" in own and "max_cost" in defaults:
+            of_the_file = Options.parse({"max_cost": defaults["max_cost"]}, RUN).max_cost
+            own["max_cost"] = min(own["max_cost"], of_the_file or own["max_cost"])
         rest = {k: v for k, v in (defaults | own).items() if k not in Limits.model_fields}
         return rest | (limits or fields_of(Limits, defaults))
 
-    def over_sections(self, sections: dict[str, Values]) -> dict[str, Values]:
-        """The file's models with the pilot's fields. A server in the file is where one is now."""
+    def _fields(self, name: str, of_the_file: Values) -> Values:
+        """A server and its key always come from one place. The file's is where a model is now."""
+        profile, server = self.profiles[name], of_the_file.get("api_base")
+        if name in self.copied:
+            left_out = {*_NO_SERVER, *_PRICE}
+        elif server == profile.get("api_base"):
+            return profile
+        elif server:
+            left_out = {*_NO_SERVER, *(_PRICE if of_the_file.keys() & _PRICE else ())}
+        else:
+            return _NO_SERVER | profile
+        return {key: value for key, value in profile.items() if key not in left_out}
+
+    def over_sections(self, sections: dict[str, Values], defaults: Values) -> dict[str, Values]:
+        """The file's models, with the pilot's fields."""
         merged = dict(sections)
         for name, profile in self.profiles.items():
             section = sections.get(name, {})
             if section.get("model", profile["model"]) != profile["model"]:
                 continue
-            left_out = _SERVER if "api_base" in section else set()
-            if name in self.copied:
-                left_out = {*_SERVER, *_PRICE, "extra"}
-            own = {key: value for key, value in profile.items() if key not in left_out}
+            of_the_run = defaults if defaults.get("model", name) == name else {}
+            own = self._fields(name, of_the_run | section)
             if own.keys() & _PRICE:
                 section = {key: value for key, value in section.items() if key not in _PRICE}
             merged[name] = section | own
         return merged
 
     def check_server(self, name: object, profile: Profile) -> None:
-        was = self.profiles[name] if isinstance(name, str) and name in self.copied else {}
-        if was.get("api_base") and was["model"] == profile.model and not profile.api_base:
+        if isinstance(name, str) and name in self.own_servers and not profile.api_base:
             raise SetupError(
-                f"The pilot called {profile.model} at {was['api_base']}. Its folder is a copy, ",
-                "was moved or is in an older format, so that server has to be named again. Give ",
+                f"The pilot called {profile.model} on a server of its own. Its folder is gone, is ",
+                "a copy or is in an older format, so that server has to be named again. Give ",
                 Setting("api_base"),
                 ", and ",
                 Setting("api_key_env"),
@@ -161,16 +174,18 @@ def resolve(arguments: Mapping[str, Any], path: Path = Path("settings.ini")) -> 
         if searching:
             raise _no_model(["model"])
         profile = layered_profile(asked, defaults, profiles, path)
-        advised.check_server(asked.get("model", defaults.get("model")), profile)
+        name = asked.get("model", defaults.get("model"))
+        if name not in sections:  # where the user says what that name is now
+            advised.check_server(name, profile)
         return profile
 
     switch = known_values({"settings_ini": arguments.get("settings_ini")}, RUN_KEYS, RUN)
-    defaults, profiles = (
+    defaults, sections = (
         read_settings(path) if Options.parse(switch, RUN).settings_ini else ({}, {})
     )
     given, defaults = _layers(arguments, defaults)
     advised = given["arms"] if isinstance(given.get("arms"), AdvisedArms) else AdvisedArms()
-    profiles = advised.over_sections(profiles)
+    profiles = advised.over_sections(sections, defaults)
     merged, models = defaults | given, Models(given, profile_for)
     searching = _is_search(merged.get("harness", "llm"))
     arms, own_protocols = choose_arms(given, defaults, models)

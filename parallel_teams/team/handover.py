@@ -13,7 +13,6 @@ from ..store.database import StoredFiles
 from ..store.rows import ProfileRow, SubmissionRow
 from .scoreboard import Standings
 from .selection import Selection, was_audited
-from .stopwatch import start_score
 from ..verdicts import Starter, beats
 from ..verifier.remeasure import FINALISTS
 
@@ -42,7 +41,7 @@ class HandOver:
         direction = self._standings.direction
         rows = queries.finalists(self._store, direction, FINALISTS, clear=True, among=4 * FINALISTS)
         for row in rows:
-            is_gain = beats(row.score, start_score(self._starter, row), direction)
+            is_gain = beats(row.score, self._starter.for_agents.score, direction)
             if is_gain and await self.passes(row):
                 return row
         return None

@@ -15,7 +15,7 @@ from dataclasses import dataclass, field, replace
 from ..store import queries
 from ..store.database import Store
 from ..store.rows import SubmissionRow, pack_files
-from .stopwatch import built_on, is_unclear, start_score, timing_of
+from .stopwatch import built_on, is_unclear, timing_of
 from ..util.errors import listed
 from ..util.files import REMOVED, changed_paths
 from ..verdicts import Direction, Starter, beats
@@ -111,7 +111,7 @@ class Ledger:
 
     def _before(self, row: SubmissionRow) -> float | None:
         base = built_on(self._store, row.id, row.files)
-        return base.score if base else start_score(self._starter, row)
+        return base.score if base else self._starter.for_agents.score
 
     def attempt(self, row: SubmissionRow) -> Attempt:
         store = self._store

@@ -16,7 +16,7 @@ import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ..budget.clock import TeamClock
@@ -70,6 +70,12 @@ class RunContext:
     audit: AuditOf | None = None
     consult: Consult | None = None
     starting: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+    def on_scale_of(self, first: Starter | None) -> "RunContext":
+        """A resume and each node time the starter anew, but all teams share the run's scale."""
+        if not (self.starter and self.verifier.task.timed and self.options.remeasure):
+            return self
+        return replace(self, starter=self.starter.scored_as(first))
 
 # %% ../../nbs/08_forum/12_team.ipynb #d04c329d
 RESUMED = "the run was resumed: background jobs ended, and temporary files may be gone"

@@ -75,11 +75,45 @@ def test_a_section_of_the_settings_file_says_where_its_model_is_now():
 def test_a_copy_of_a_run_does_not_decide_where_a_key_is_sent():
     pilot(teams=5, max_steps=4, prompts={"begin": "Go."}, **OWN)
     arms = pt.recommend(table(Path(shutil.copytree("pilot", "theirs"))), 4).arms
-    with pytest.raises(SetupError, match=r"127.0.0.1:1/v1\. .* Give api_base"):
+    with pytest.raises(SetupError, match=r"server of its own\. .* Give api_base"):
         members(arms)
     mine = {"api_base": "http://127.0.0.1:2/v1"}
     assert members(arms, **mine) == [{"model": "openai/own", "temperature": 0.3} | mine]
     assert not resolve({"arms": arms, **mine}).prompts
+
+
+def test_a_table_whose_folder_has_gone_is_not_sent_to_the_provider():
+    teams = pilot(teams=5, max_steps=4, **OWN)
+    shutil.rmtree("pilot")
+    with pytest.raises(SetupError, match="Give api_base"):
+        members(pt.recommend(teams, 4).arms)
+
+
+@pytest.mark.parametrize("section", ["run", "model.openai/own"])
+def test_a_key_never_goes_to_the_server_of_another_source(section):
+    def write(**fields):
+        lines = (f"{name} = {value}" for name, value in fields.items())
+        Path("settings.ini").write_text("\n".join([f"[{section}]", "model = openai/own", *lines]))
+
+    keyless = {name: OWN[name] for name in ("model", "api_base")}
+    arms = pt.recommend(pilot(teams=5, max_steps=4, **keyless), 4).arms
+    write(api_key_env="FOR_THE_PROVIDER", extra='{"user": "y"}')
+    assert members(arms) == [keyless]
+
+    Path("settings.ini").unlink()
+    shutil.rmtree("pilot")
+    arms = pt.recommend(pilot(teams=5, max_steps=4, **OWN), 4).arms
+    write(api_base="http://127.0.0.1:2/v1", price="5, 25")
+    moved = {"api_base": "http://127.0.0.1:2/v1", "price": (5, 25), "temperature": 0.3}
+    assert members(arms) == [keyless | moved]
+
+
+def test_the_cap_is_the_tighter_of_an_arms_and_its_runs_and_outlasts_an_uncapped_run():
+    arms = [{"teams": 5, "max_cost": 10}]
+    capped = pilot(arms=arms, max_steps=4, max_cost=4, **OWN)
+    shutil.rmtree("pilot")
+    both = pl.concat([capped, pilot(teams=5, max_steps=4, **OWN)])
+    assert resolve({"arms": pt.recommend(both, 10).arms}).max_cost == 8
 
 
 def test_a_cap_is_scaled_and_stands_for_the_moment_at_which_money_ran_out():
@@ -89,7 +123,6 @@ def test_a_cap_is_scaled_and_stands_for_the_moment_at_which_money_ran_out():
     assert pt.recommend(stopped, 20).arms[0]["minutes"] == 0.00914
 
     stopped.with_columns(detail=pl.lit(StopReason.MAX_COST.value)).write_parquet("teams.parquet")
-    shutil.rmtree("pilot")
     arms = pt.recommend(pt.read_scores("teams.parquet"), 20).arms
     settings = resolve({"arms": arms})
     assert (settings.max_cost, settings.limits_of(settings.arms[0]).given) == (
@@ -97,8 +130,10 @@ def test_a_cap_is_scaled_and_stands_for_the_moment_at_which_money_ran_out():
         {"max_steps": 900},
     )
     assert resolve({"arms": arms, "max_cost": 50}).max_cost == 50
-    Path("settings.ini").write_text("[run]\nmax_cost = 3\n")
-    assert resolve({"arms": arms}).max_cost == 3
+    assert resolve({"arms": arms, "max_steps": 2000}).max_cost == 8
+    for of_the_file, cap in (3, 3), (500, 8):
+        Path("settings.ini").write_text(f"[run]\nmax_cost = {of_the_file}\n")
+        assert resolve({"arms": arms}).max_cost == cap
 
 
 def test_search_agents_get_a_seed_that_the_pilot_did_not_use():

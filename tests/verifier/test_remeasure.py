@@ -12,6 +12,7 @@ import pytest
 from helpers import call, count_task, results, until
 
 import parallel_teams as pt
+from parallel_teams.runs.folder import RunFolder
 from parallel_teams.runs.time_scale import with_result
 from parallel_teams.runs.winner import describe
 from parallel_teams.verdicts import Measurement
@@ -257,6 +258,34 @@ def test_a_team_that_ends_on_a_quieter_machine_is_not_taken_for_the_faster(serve
     assert [*shown["score"], shown["starter_score"][1]] == pytest.approx([2, 3, 10 / 3])
 
     later = shown[1].with_columns(team_size=pl.lit(2, pl.Int64))  # as a second launch would have it
-    advice = pt.recommend(pl.concat([run.teams[0], later]), 2)
+    pl.concat([run.teams[0], later]).write_csv("teams.csv")
+    advice = pt.recommend(pt.read_scores("teams.csv"), 2)
     assert advice.team_size == 1
     assert "scaled to a starter of 6.67" in str(advice)
+
+
+@pytest.mark.slow
+def test_a_cut_compares_teams_on_one_scale_across_a_resume(server):
+    """The better team reaches the cut, and the other does once the machine is thrice as fast."""
+    quiet, out = Path("quiet").absolute(), Path("run").absolute()
+
+    def verify(submission):
+        seconds = json.loads((submission.path / "answer.json").read_text())[0]
+        return seconds / (3 if quiet.exists() else 1)
+
+    def script(request):
+        if len(server.requests) == 5:
+            RunFolder(out).ask_to_stop()
+            time.sleep(2)
+            return call("bash", command="true")
+        return submit([9 if len(server.requests) > 5 else 6, 0])
+
+    server.script = script
+    task = count_task(verify=verify, timed=True, direction="min", floor=99, workspace=START)
+    shape = {"teams": 2, "max_live_agents": 1, "schedule": "halving", "cuts": [0.5]}
+    run = server.run(task, max_steps=8, out=out, **shape)
+    assert (run.status, len(run.cuts)) == ("stopped", 0)
+    quiet.touch()
+    run = pt.resume(run, progress=False)
+    assert run.cuts["score"].to_list() == pytest.approx([6, 9])
+    assert run.teams["status"].to_list() == ["finished", "pruned"]
