@@ -100,7 +100,10 @@ def _story(folder: RunFolder, teams: pl.DataFrame, highest: bool) -> str:
 def bracket_chart(
     folder: RunFolder, bracket: int | None = None, teams: pl.DataFrame | None = None
 ) -> Figure:
-    """One bracket of a run, by default its first. `teams` is the run's frame, if it is at hand."""
+    """One bracket of a run, by default its first.
+
+    `teams` is the run's frame, if it is at hand. Timings at the cuts are put on its scale.
+    """
     manifest = folder.manifest()
     if teams is None:
         teams = frames.teams(folder)
@@ -115,7 +118,11 @@ def bracket_chart(
     lasted = pl.col("pruned_at").fill_null(1)
     teams = teams.sort(lasted, "score", descending=[True, highest], nulls_last=True)
     lanes = teams["team"].head(MAX_LANES).to_list()
-    rows = _stretches(teams.head(MAX_LANES), brackets.cuts(manifest))
+    cuts, at_launch = brackets.cuts(manifest), frames.starter_of(folder).score
+    timed_on, starter = teams.select("timed_on", "starter_score").row(0)
+    if timed_on and at_launch and starter:
+        cuts = cuts.with_columns(pl.col("score") * (starter / at_launch))
+    rows = _stretches(teams.head(MAX_LANES), cuts)
     schema = {"team": int, "start": float, "end": float, "size": int, "text": str, "state": str}
     data = pl.DataFrame(list(rows), schema=schema)
     if teams["schedule"][0] == "tournament":

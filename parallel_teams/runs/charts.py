@@ -175,19 +175,15 @@ def progress_chart(teams: pl.DataFrame, points: int = MAX_ROWS) -> Figure:
     units = [("hours", 3600), ("minutes", 60), ("seconds", 1)]
     unit, length = next(u for u in units if u[1] == 1 or longest > 3 * u[1])
     kinds = teams.select("team", kind=kind_of_team(teams))
-    alike, scheduled = (
-        kinds["kind"].n_unique() == 1,
-        "bracket" in teams and teams["bracket"].count(),
-    )
+    alike = kinds["kind"].n_unique() == 1
     by_team = alike and len(teams) <= len(PALETTE)
     field, legend = ("team:N", "Team") if by_team else ("kind:N", "Team size")
-    if scheduled and not by_team:
+    if "bracket" in teams and teams["bracket"].count() and not by_team:
         legend = "Teams"
         if alike:
-            cut = pl.col("pruned_at").is_not_null()
-            kinds = teams.select(
-                "team", kind=pl.when(cut).then(pl.lit("pruned")).otherwise(pl.lit("went on"))
-            )
+            went_on = pl.col("pruned_at").is_null()
+            fate = pl.when(went_on).then(pl.lit("went on")).otherwise(pl.lit("pruned"))
+            kinds = teams.select("team", kind=fate)
     line = line.join(kinds, "team", maintain_order="left")
     order = kinds.sort(teams["team_size"])["kind"].unique(maintain_order=True).to_list()
     better = BETTER[teams["direction"][0]]

@@ -70,10 +70,8 @@ def hints_frame(folder: RunFolder) -> pl.DataFrame:
     """A seat that a tournament moves is given a hint again, and counts once."""
     hints, heard = read_hints(folder), Counter[int]()
     if hints:
-        found, specs = (
-            frames.read_stores(folder, summaries.hint_readers)[0],
-            folder.manifest().teams,
-        )
+        found, _ = frames.read_stores(folder, summaries.hint_readers)
+        specs = folder.manifest().teams
         seats = {
             (number, _first_seat(specs, team, agent))
             for team, readers in found.items()

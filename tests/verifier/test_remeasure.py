@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import json
+import re
 import time
 from pathlib import Path
 
@@ -12,6 +13,8 @@ import pytest
 from helpers import call, count_task, results, until
 
 import parallel_teams as pt
+from parallel_teams.runs.bracket_chart import bracket_chart
+from parallel_teams.runs.charts import svg
 from parallel_teams.runs.folder import RunFolder
 from parallel_teams.runs.time_scale import with_result
 from parallel_teams.runs.winner import describe
@@ -289,3 +292,5 @@ def test_a_cut_compares_teams_on_one_scale_across_a_resume(server):
     run = pt.resume(run, progress=False)
     assert run.cuts["score"].to_list() == pytest.approx([6, 9])
     assert run.teams["status"].to_list() == ["finished", "pruned"]
+    chart = svg(bracket_chart(RunFolder(out), teams=with_result(run.teams, run.best)))
+    assert re.findall(r">(\d)</text>", chart)[-3:] == ["2", "2", "3"]  # as the winner was measured
