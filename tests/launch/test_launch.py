@@ -158,6 +158,7 @@ def test_an_out_that_is_taken_is_untouched():
     assert snapshot() == before
 
 
+@pytest.mark.slow
 def test_a_refused_launch_leaves_its_out_usable():
     Path("mine").mkdir()
     with pytest.raises(ValueError, match="broke on a trial"):

@@ -61,6 +61,7 @@ AT_EACH_SUBMISSION = {
 }
 
 
+@pytest.mark.slow
 def test_a_change_to_what_judges_it_is_refused_at_once_and_the_agent_is_told(server, capsys):
     undo = call("bash", command="git checkout -q .; git clean -fq")
     server.play(

@@ -51,6 +51,7 @@ def test_a_linter_in_the_test_command_must_go_on_passing():
     assert "It exited with 1." in pt.verify(task, repo).feedback
 
 
+@pytest.mark.slow
 def test_an_unknown_runner_is_judged_by_its_exit_code():
     task, repo = counting({"answer": "41"}, test="grep -q 42 answer", editable="answer")
     assert pt.verify(task, repo).score == 0
@@ -101,6 +102,7 @@ def test_tests_that_never_end_are_refused():
         pt.verify(task, repo)
 
 
+@pytest.mark.slow
 def test_hidden_tests_are_run_whatever_they_are_called():
     files = {"app.py": "N = 1", "checks/a.py": cases(True), "checks/b.py": cases("app.N == 1")}
     test = "python -m unittest discover -s checks -p '*.py'"

@@ -31,6 +31,7 @@ def winner(server, task, command):
     return (run := server.run(task, max_steps=1)), run.best
 
 
+@pytest.mark.slow
 def test_any_committed_name_can_be_kept_changed_and_deleted(server):
     repo = make_repo(SOLVER | {f"src/{kind}/{n}": "1\n" for n in NAMES for kind in ("a", "b", "c")})
     work = f'{CHEAPER}; rm src/c/*; for f in src/b/*; do echo 2 > "$f"; done; cp -r src/a outside'

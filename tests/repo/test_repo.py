@@ -318,6 +318,7 @@ def test_every_test_may_be_hidden(score, last, wanted):
     assert pt.verify(task, repo).score == wanted
 
 
+@pytest.mark.slow
 def test_a_visible_failure_is_shown_and_a_hidden_one_is_not():
     files = {
         "tests/test_a.py": cases("41 > app.N"),

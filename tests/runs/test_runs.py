@@ -23,6 +23,7 @@ from parallel_teams.store.database import Store
 from parallel_teams.store.rows import FORMAT, EntryRow
 
 
+@pytest.mark.slow
 def test_the_seed_decides_every_score():
     def scores(**settings):
         run = search_here("groundwater", teams=2, team_size=3, max_steps=30, **settings)
@@ -116,6 +117,7 @@ def gone(processes):
     return gone(processes)  # one ended just now
 
 
+@pytest.mark.slow
 def test_sigterm_is_a_stop_that_does_not_wait_for_a_stuck_verifier():
     run, workers = stuck_run()
     os.kill(run.pid, signal.SIGTERM)

@@ -37,6 +37,7 @@ def same_bracket(one, other):
     return all(a.equals(b) for a, b in zip(bracket_of(one), bracket_of(other), strict=True))
 
 
+@pytest.mark.slow
 def test_a_tournament_uses_each_seat_once_and_is_compared_as_a_whole():
     arms = [{"budget": 13, "schedule": name} for name in ("tournament", "halving", "fixed")]
     run = search_here(hill_task(), arms=arms, budget=13, max_steps=8)

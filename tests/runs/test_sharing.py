@@ -67,6 +67,7 @@ def edit(old, new, file="src/solver/__init__.py"):
     return [call("edit", path=file, old=old, new=new), call("submit")]
 
 
+@pytest.mark.slow
 def test_no_key_hidden_test_or_path_leaves_a_run_of_a_repository(server, monkeypatch, capsys):
     monkeypatch.setenv("CREDENTIAL", OWN)
     monkeypatch.setenv("SERVICE_TOKEN", IN_BOTH)

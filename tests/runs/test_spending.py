@@ -47,6 +47,7 @@ def test_every_total_has_the_trial_call_and_a_damaged_team(server, task, capsys)
     assert "$0.12" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_deleted_team_s_spending_counts_against_max_cost(server, task):
     run = server.run(task, teams=2, max_steps=5, max_cost=0.29, **PRICE)
     shutil.rmtree(run.path / "teams/1")

@@ -207,6 +207,7 @@ def test_a_protocols_tools_count_by_their_code_values_and_descriptions():
         assert tuning(*edit) != tuning()
 
 
+@pytest.mark.slow
 def test_a_changed_constant_is_never_picked_up_as_the_old_run():
     folder, settings = Path("private"), {"harness": "search", "max_steps": 1, "out": "run"}
     folder.mkdir()
