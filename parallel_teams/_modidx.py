@@ -6702,6 +6702,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                           'parallel_teams/widgets/explorer.py'),
                                                  'parallel_teams.widgets.explorer.BudgetSlider._typed_budgets': ( '20_interfaces/explore.html#budgetslider._typed_budgets',
                                                                                                                   'parallel_teams/widgets/explorer.py'),
+                                                 'parallel_teams.widgets.explorer.BudgetSlider.change_unit': ( '20_interfaces/explore.html#budgetslider.change_unit',
+                                                                                                               'parallel_teams/widgets/explorer.py'),
                                                  'parallel_teams.widgets.explorer.BudgetSlider.read': ( '20_interfaces/explore.html#budgetslider.read',
                                                                                                         'parallel_teams/widgets/explorer.py'),
                                                  'parallel_teams.widgets.explorer.Explorer': ( '20_interfaces/explore.html#explorer',

@@ -53,7 +53,6 @@ class BudgetSlider:
             options=[100], readout=False, continuous_update=False, layout={"width": "500px"}
         )
         self.widget = row(self.typed, self.slider)
-        self._unit: Unit = "agents"
         self._placing = False  # the slider is being moved to the typed budget, and not by the user
         self.slider.observe(self._slide, "value")
 
@@ -61,17 +60,21 @@ class BudgetSlider:
         if not self._placing:
             self.typed.value = number(change.new)
 
-    def _typed_budgets(self, unit: Unit) -> list[float]:
+    def change_unit(self, change: Any) -> None:
+        """A redraw may be under way, so a budget in the old unit is dropped here, and not there."""
+        if not (change.new == "dollars" and "$" in self.typed.value):
+            self.typed.value = ""
+
+    def _typed_budgets(self) -> list[float]:
         if "$" in self.typed.value:
-            return read_dollars(self.typed.value) if unit == "dollars" else []
-        budget = typed_number(self.typed) if unit == self._unit else None
+            return read_dollars(self.typed.value)
+        budget = typed_number(self.typed)
         return [] if budget is None else [budget]
 
     def read(self, prices: Iterable[float], unit: Unit) -> float:
-        """The budget. With a new unit or a blank field, it is a stop in the middle."""
+        """The budget. With a blank field, it is a stop in the middle."""
         stops = budget_options([float(_UP.create_decimal(f"{price:.12g}")) for price in prices])
-        budgets = self._typed_budgets(unit)
-        self._unit = unit
+        budgets = self._typed_budgets()
         if not budgets:
             budgets = [100 if unit == "agents" and 100 in stops else stops[len(stops) // 2]]
             self.typed.value = number(budgets[0])
@@ -108,6 +111,7 @@ class Explorer:
             [self.source.widget, *choices, self.problem, self.advice.widget, charts]
         )
         self.budget.typed.observe(self._follow_sign, "value")
+        self.unit.observe(self.budget.change_unit, "value")
         own = self.task, self.unit, self.holdout, self.budget.typed
         render.on_change(self.refresh, *self.source.controls, *own)
 
@@ -148,7 +152,6 @@ class Explorer:
     def refresh(self) -> None:
         advice, teams = None, pl.DataFrame()
         curves = sweep = scores = ""
-        unit = self.unit.value
         self._stamp = self.source.stamp()
         # The notes are among the recommendation's reasons.
         with (
@@ -157,7 +160,8 @@ class Explorer:
         ):
             teams = self._one_task()
             scores = svg(plots.distribution_chart(teams), width=340)
-            budget = self.budget.read((price_of(pool, unit) for pool in gather(teams)[0]), unit)
+            pools, unit = gather(teams)[0], self.unit.value
+            budget = self.budget.read((price_of(pool, unit) for pool in pools), unit)
             advice = recommend(teams, budget, unit=unit)
             sweep = svg(plots.sweep_chart(advice.options), width=340)
             held_out = self.holdout.value and not self.holdout.disabled

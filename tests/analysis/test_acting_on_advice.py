@@ -179,6 +179,24 @@ def test_explore_takes_money_with_its_sign_and_names_controls_in_its_messages():
     assert 47 in explorer.budget.slider.options
 
 
+def test_a_budget_that_is_typed_during_a_redraw_is_kept(monkeypatch):
+    explorer = explore(two_sizes())
+    read = explorer.budget.read
+
+    def typed_meanwhile(prices, unit):
+        explorer.budget.typed.value = "$7"
+        return read(prices, unit)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(explorer.budget, "read", typed_meanwhile)
+        explorer.refresh()
+    explorer.refresh()
+    assert "a budget of $7.00." in explorer.advice.text.value
+    explorer.unit.value = "agents"
+    explorer.refresh()
+    assert "a budget of 100 agents." in explorer.advice.text.value
+
+
 def test_a_pilot_never_saves_about_0_agents():
     scores = {1: [1, 2, 3, 4, 5], 4: [2, 3, 4, 5, 6]}
     frame = pl.DataFrame([{"team_size": k, "score": s} for k in scores for s in scores[k]])
