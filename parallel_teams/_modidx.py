@@ -4149,8 +4149,6 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                    'parallel_teams/runs/team_labels.py'),
                                                  'parallel_teams.runs.team_labels._rounds': ( '16_runs/team_labels.html#_rounds',
                                                                                               'parallel_teams/runs/team_labels.py'),
-                                                 'parallel_teams.runs.team_labels._shares_of_caps': ( '16_runs/team_labels.html#_shares_of_caps',
-                                                                                                      'parallel_teams/runs/team_labels.py'),
                                                  'parallel_teams.runs.team_labels._tool_labels': ( '16_runs/team_labels.html#_tool_labels',
                                                                                                    'parallel_teams/runs/team_labels.py'),
                                                  'parallel_teams.runs.team_labels.label_columns': ( '16_runs/team_labels.html#label_columns',

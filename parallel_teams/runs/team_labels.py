@@ -119,19 +119,7 @@ def _rounds(spec: TeamSpec, manifest: Manifest) -> tuple[dict[str, int | str], s
     values = {"round_steps": steps, "advisor": launch_name(name, profile["model"], manifest)}
     return values, f"rounds of {steps} steps advised by {advisor}"
 
-# %% ../../nbs/16_runs/07_team_labels.ipynb #6882f077
-def _shares_of_caps(manifest: Manifest) -> dict[int, float]:
-    """For each arm that has a cap, its own or the run's, the dollars that leaves an agent."""
-    agents, shares = Counter[int](), dict[int, float]()
-    for count, spec in manifest.arms:
-        agents[spec.arm] += count * spec.size
-    if manifest.max_cost:
-        shares = dict.fromkeys(agents, manifest.max_cost / agents.total())
-    for arm, cap in manifest.arm_caps.items():
-        shares[arm] = min(cap, manifest.max_cost or cap) / agents[arm]
-    return shares
-
-
+# %% ../../nbs/16_runs/07_team_labels.ipynb #6c521ac2
 def _launch(
     spec: TeamSpec,
     manifest: Manifest,
@@ -159,23 +147,27 @@ def _launch(
 
 # %% ../../nbs/16_runs/07_team_labels.ipynb #1ca48363
 def _budget_labels(manifest: Manifest) -> Iterator[dict[str, Any]]:
-    """For each entry of the manifest's arms: its limits and its bracket."""
-    teams, seats = Counter[int | None](), Counter[int | None]()
+    """For each entry of the manifest's arms: its limits, its share of a cap and its bracket."""
+    teams, seats, agents = Counter[int | None](), Counter[int | None](), Counter[int]()
     for count, spec in manifest.arms:
         teams[spec.bracket] += count
         seats[spec.bracket] += count * spec.size
-    shares_of_caps, own_caps = _shares_of_caps(manifest), manifest.arm_caps
+        agents[spec.arm] += count * spec.size
     for _, spec in manifest.arms:
         row: dict[str, Any] = {"limits": _label(spec.limits.given), "schedule": spec.schedule}
-        row["dollars_per_agent"] = shares_of_caps.get(spec.arm)
-        if spec.arm in own_caps and not spec.limits.given:
-            row["limits"] = f"dollars_per_agent={shares_of_caps[spec.arm]:.4g}"
+        cap, of_the_run = manifest.arm_caps.get(spec.arm), manifest.max_cost
+        if cap:
+            row["dollars_per_agent"] = min(cap, of_the_run or cap) / agents[spec.arm]
+        elif of_the_run:
+            row["dollars_per_agent"] = of_the_run / agents.total()
+        if cap and not spec.limits.given:
+            row["limits"] = f"dollars_per_agent={cap / agents[spec.arm]:.4g}"
         bracket = spec.bracket
         if bracket is not None:
             shares = ", ".join(f"{share:.3g}" for share in spec.cuts)
             cuts = f"{teams[bracket]} teams, keeping {spec.keep:.3g} at {shares}"
             if manifest.max_cost and not spec.limits.given:
-                cuts += f" of ${manifest.max_cost / seats.total():.4g} a seat"
+                cuts += f" of ${manifest.max_cost / agents.total():.4g} a seat"
             if made := sum(c.bracket == bracket for c in manifest.cuts[: manifest.extended_after]):
                 cuts += f", extended after cut {made}"
             row |= {"bracket": bracket, "seats": seats[bracket], "cuts": cuts}
@@ -255,7 +247,7 @@ def label_columns(
     rows = list[dict[str, Any]]()
     for (count, spec), budget in zip(manifest.arms, _budget_labels(manifest), strict=True):
         tuning = manifest.arm_tuning.get(spec.arm, manifest.tuning)
-        teams, share = budget.pop("teams", None), budget.pop("dollars_per_agent")
+        teams, share = budget.pop("teams", None), budget.pop("dollars_per_agent", None)
         if spec.models and manifest.settings.get("sandbox") == "none":
             tuning = {"sandbox": "none"} | tuning
         of_the_arm = {
