@@ -129,6 +129,7 @@ def test_the_token_limit_is_for_each_agent(server, task):
     assert run.agents.select("tokens", "stop_reason").rows() == [(360, "max_agent_tokens")] * 2
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("both_routes")
 def test_the_deadline_cuts_off_commands_and_calls_but_not_a_verdict(server):
     seconds, release = unique_seconds(), threading.Event()
@@ -202,6 +203,7 @@ def test_a_server_priced_by_the_hour_is_shared_by_tokens_and_capped(server, task
     assert (run.status, run.agents["stop_reason"][0]) == ("stopped", "max_cost")
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("both_routes")
 def test_passing_faults_are_retried_as_the_server_asks(server, task):
     replies = iter([Fault(429, "slow down", retry_after=2), Fault(503, "restarting"), "Hello."])

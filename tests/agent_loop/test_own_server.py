@@ -129,6 +129,7 @@ def test_a_proxy_is_left_to_litellm(monkeypatch):
     assert is_plain(profile)
 
 
+@pytest.mark.slow
 def test_the_short_way_does_not_load_litellm(server):
     code = f"""
 import asyncio, sys, parallel_teams as pt

@@ -138,6 +138,7 @@ def test_the_trial_call_honours_timeout(server, task):
         server.run(task, timeout=0.3)
 
 
+@pytest.mark.slow
 def test_a_model_that_calls_no_tool_gets_json_calls_or_no_run(server, task, capsys):
     submit = '{"tool": "submit", "args": {"answer": "4"}}'
     server.script = server.probe = lambda r: submit if "response_format" in r.body else "Gladly."

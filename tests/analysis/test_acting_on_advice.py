@@ -137,6 +137,7 @@ def test_a_pilot_that_money_stopped_gives_a_scaled_cap_and_no_minutes(server):
     assert "minutes" not in code
 
 
+@pytest.mark.slow
 def test_a_repositorys_call_has_its_commands_and_commit_and_its_winner_has_checks():
     folder = Path(__file__).parents[1] / "data/format-4"
     origin, page = RunFolder(folder).manifest().origin, report(pt.read_scores(folder), 8)

@@ -42,6 +42,7 @@ def test_a_stopped_run_is_compared_as_of_its_last_common_time():
     assert earlier["score"].sum() < teams["score"].sum()
 
 
+@pytest.mark.slow
 def test_runs_pool_unless_they_repeat_a_seed_or_differ_in_their_settings():
     for name, more in {"a": {}, "b": {"seed": 1}, "c": {}, "d": {"copy_probability": 1}}.items():
         search_here(hill_task(), out=f"runs/{name}", arms=ARMS, max_steps=3, **more)

@@ -133,6 +133,7 @@ WAIT = call("wait")
 WORK = [WAIT, call("submit", answer="5"), call("report", body="five"), WAIT]
 
 
+@pytest.mark.slow
 def test_waiting_is_free_and_idle_workers_end_with_the_orchestrator(server):
     slow = call("bash", command="sleep 1; echo 99 > answer.json")
     orchestrate(server, [slow, call("assign", worker=1, brief="go"), WAIT, WAIT, slow], WORK)

@@ -87,6 +87,7 @@ def test_a_tournament_says_who_was_pruned_and_who_joined():
     assert f"A newcomer, from team {lost}" in view.reader.newcomer.value
 
 
+@pytest.mark.slow
 def test_a_halving_run_with_large_scores_is_told_in_full_figures():
     def verify(submission):
         import json

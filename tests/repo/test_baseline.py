@@ -13,6 +13,7 @@ from parallel_teams.util.errors import SetupError
 PYTEST = {"test": "pytest -q -x", "environment": sys.prefix}
 
 
+@pytest.mark.slow
 def test_a_test_that_fails_at_the_starter_is_named_and_the_others_are_required(capsys):
     files = {"app.py": "N = 2", "tests/test_a.py": cases("app.N == 3", "app.N > 1")}
     task, _ = counting(files, score="echo 1")

@@ -116,6 +116,7 @@ def test_only_the_editable_paths_reach_the_verifier():
     rehearse(task, script)
 
 
+@pytest.mark.slow
 def test_hidden_tests_and_the_held_out_command_are_run_and_never_shown(repo, server):
     secret = SOLVER["tests/test_solver.py"].replace("(2), 4", "(365971), 731942")
     commit(
@@ -137,6 +138,7 @@ def test_hidden_tests_and_the_held_out_command_are_run_and_never_shown(repo, ser
     assert run.teams.select("score", "holdout_score").row(0) == (4, 5)
 
 
+@pytest.mark.slow
 def test_passing_tests_are_counted_and_a_team_that_passes_all_ends(repo, server):
     commit(repo, {"tests/test_cost.py": SOLVER["tests/test_solver.py"].replace("solve(2)", "COST")})
     adds_a_test = call("bash", command="cat tests/test_solver.py >> src/solver/__init__.py")

@@ -41,6 +41,7 @@ def scores(server, task, *edits, sandbox="auto"):
     return found, [said.partition("\n")[0] for said in results(run)[::2]]
 
 
+@pytest.mark.slow
 def test_setup_runs_once_and_build_runs_for_each_change(capsys):
     files = {"n": "1", "get.sh": "date +%N > fetched; mkdir ~/cache; echo 10 > ~/cache/weight"}
     score = "test -s fetched && echo $(($(cat built) * $(cat ~/cache/weight)))"

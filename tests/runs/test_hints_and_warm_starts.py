@@ -50,6 +50,7 @@ def test_a_hint_is_heard_once_survives_a_compaction_and_marks_its_team(server, t
             run.hint(wrong)
 
 
+@pytest.mark.slow
 def test_a_hint_reaches_every_agent_at_its_next_step(server, task):
     def script(request):
         if request.step == 2 and request.agent == 0:
@@ -78,6 +79,7 @@ def test_a_warm_start_is_the_result_unless_it_is_beaten(server, answer, result):
     assert main(["report", str(run.path), "--out", "report.html"]) == 0
 
 
+@pytest.mark.slow
 def test_a_run_starts_from_an_earlier_winner_and_keeps_its_lineage(server):
     server.play([call("bash", command="echo 5 > src/answer.txt; rm src/old.txt"), call("submit")])
     first = server.run(folder_task(), max_steps=1, out="first")

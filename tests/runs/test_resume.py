@@ -137,6 +137,7 @@ def test_a_store_that_cannot_grow_stops_the_run_resumably():
     )
 
 
+@pytest.mark.slow
 def test_a_cut_off_command_is_reported_and_not_run_again(server, task):
     server.play(
         [call("post", title="t", body="b"), call("submit", answer="5")],

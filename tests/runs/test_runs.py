@@ -75,6 +75,7 @@ def test_arms_start_interleaved_and_whole():
     assert spans[1][0] >= spans[4][1]
 
 
+@pytest.mark.slow
 def test_a_run_outlives_its_launcher_and_stops_on_request():
     code = """import parallel_teams as pt
 pt.start("groundwater", harness="search", team_size=2, minutes=5, out="run")"""

@@ -59,6 +59,7 @@ def test_a_verifier_that_looks_at_nothing_or_trips_on_a_second_file_is_caught():
     assert failures(trusting) == {"garbage in b"}
 
 
+@pytest.mark.slow
 def test_a_verifier_that_believes_the_program_is_caught():
     def verify(submission):
         said = submission.run("python solve.py", timeout=1).stdout.split()

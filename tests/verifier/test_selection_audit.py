@@ -64,6 +64,7 @@ def outcomes(best):
     return dict(best.checks.select("check", "outcome").rows())
 
 
+@pytest.mark.slow
 def test_a_failure_falls_back_to_the_next_best_and_is_no_score_anywhere(server):
     server.play([*submit("9 overfit"), call("post", title="9", body=""), *submit("8 cheat", "5")])
     server.review = judge
