@@ -64,7 +64,8 @@ def report_redactor(teams: pl.DataFrame, sources: Iterable[str | Path]) -> Redac
     return redactor_for(_folders(teams), folders)
 
 
-def _meaning(teams: pl.DataFrame) -> str:
+def _meaning(teams: pl.DataFrame, compared: pl.DataFrame) -> str:
+    """`compared` has the teams as their pools do: on one scale, and with floors for some scores."""
     better = BETTER["min" if _distinct(teams, "direction") == ["min"] else "max"]
     said = [f"A team's score is that of its best valid submission, and {better} is better."]
     figures = {"best_possible": "The best possible is", "starter_score": "The starter scores"}
@@ -75,8 +76,8 @@ def _meaning(teams: pl.DataFrame) -> str:
         )
         figures["starter_score"] = "On the scale of the comparison, the starter scores"
     for name, words in figures.items():
-        if name in teams and teams[name].dtype.is_numeric() and teams[name].count():
-            said.append(f"{words} {number(teams.select(pl.mean(name)).item())}.")
+        if name in compared and compared[name].dtype.is_numeric() and compared[name].count():
+            said.append(f"{words} {number(compared.select(pl.mean(name)).item())}.")
     untested = "No held-out data tests these scores, so overfitting is not measured."
     return " ".join(said if has_held_out(teams) else [*said, untested])
 
@@ -103,6 +104,7 @@ def about_section(
     files = _distinct(teams, "source") or [*map(str, sources)] or _distinct(teams, "folder")
     files = [Path(file).name if Path(file).is_absolute() else file for file in files]
     cost = _cost(teams, folders)
+    compared = pl.concat([pool.teams for pool in pools], how="diagonal_relaxed")
     more = f" and {len(files) - 20} more" if len(files) > 20 else ""
     facts = {
         "Teams": "; ".join(counts),
@@ -110,7 +112,7 @@ def about_section(
         "When": f"{min(times):%Y-%m-%d %H:%M} to {max(times):%Y-%m-%d %H:%M} UTC" if times else "",
         "Cost": amount(cost, "dollars") if cost else "",
         "Read from": ", ".join(files[:20]) + more,
-        "The score": _meaning(pl.concat([pool.teams for pool in pools], how="diagonal_relaxed")),
+        "The score": _meaning(teams, compared),
         "Notes": " ".join(notes),
     }
     asked = folders[0].manifest().instruction if folders else None

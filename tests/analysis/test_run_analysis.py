@@ -174,3 +174,9 @@ def test_the_copied_notebooks_import_only_promised_paths():
 def test_the_report_names_the_limits_and_the_spending_cap(columns, said):
     page = pt.write_report(pl.DataFrame({"score": [1, 2], **columns}), "report.html").read_text()
     assert f">2 teams; {said}<" in page
+
+
+def test_a_score_that_is_raised_to_the_starters_is_not_taken_for_a_held_out_test():
+    frame = pl.DataFrame({"score": [1.0, 9.0], "floor": 5.0, "starter_score": 5.0})
+    frame = frame.with_columns(holdout_score="score")
+    assert "No held-out data tests" in pt.write_report(frame, "report.html").read_text()
