@@ -356,7 +356,8 @@ def recommend(
     cost, saving = pilot_cost(more, pools, unit), 0.0
     if more:
         saving = possible_saving(pool, pools, budget, unit) if enough else budget
-    cap, tournament = budget if unit == "dollars" else None, PoolArms()
+    cap = budget if unit == "dollars" else None
+    tournament = PoolArms()
     if cost > saving:
         tournament = tournament_arms(pool, best["teams"], pools, cap)
     notes += _next_steps(more, cost, saving, budget, unit)

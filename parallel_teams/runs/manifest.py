@@ -129,6 +129,11 @@ class Manifest(BaseModel):
         name = self.settings.get("advisor") if spec.in_rounds else None
         return None if name == spec.profile_of(0) else name
 
+    def profiles_of(self, spec: TeamSpec) -> list[str]:
+        """The names of its members' profiles, each once, and then its advisor's."""
+        used = [*map(spec.profile_of, range(len(spec.models))), self.advisor_of(spec)]
+        return list(dict.fromkeys(name for name in used if name is not None))
+
     @property
     def first_teams(self) -> list[TeamSpec]:
         """Each team's spec at the launch, by the team's number."""

@@ -133,9 +133,8 @@ def apart_from_advisor(arguments: Mapping[str, Any]) -> Values:
 # %% ../../nbs/16_runs/35_pilot.ipynb #d02524e5
 def model_names(pilot: Pilot) -> dict[str, str]:
     """For each profile of the team and of its advisor, the name that a new launch gives it."""
-    spec, names = pilot.spec, dict[str, str]()
-    used = [*map(spec.profile_of, range(len(spec.models))), pilot.manifest.advisor_of(spec)]
-    for profile in dict.fromkeys(each for each in used if each is not None):
+    names = dict[str, str]()
+    for profile in pilot.manifest.profiles_of(pilot.spec):
         name = launch_name(profile, pilot.profile(profile)["model"], pilot.manifest)
         names[profile] = f"{name} ({len(names)})" if name in names.values() else name
     return names

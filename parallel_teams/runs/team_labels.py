@@ -98,8 +98,7 @@ def _model_names(spec: TeamSpec, manifest: Manifest) -> list[str]:
 
 
 def _on_own_servers(spec: TeamSpec, manifest: Manifest) -> list[str]:
-    used = {*map(spec.profile_of, range(len(spec.models))), manifest.advisor_of(spec)}
-    profiles = {name: manifest.profile(name) for name in used if name is not None}
+    profiles = {name: manifest.profile(name) for name in manifest.profiles_of(spec)}
     served = {name: each["model"] for name, each in profiles.items() if each.get("api_base")}
     return sorted({launch_name(name, model, manifest) for name, model in served.items()})
 

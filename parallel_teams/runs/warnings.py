@@ -47,9 +47,8 @@ def _of_the_ending(folder: RunFolder, status: Status, teams: pl.DataFrame) -> It
 # %% ../../nbs/16_runs/23_warnings.ipynb #ee669fb1
 def _of_an_extension(folder: RunFolder, status: Status) -> Iterator[str]:
     starts = [event for event in folder.events() if event.status == Status.RUNNING]
-    if status != Status.FINISHED or not (
-        starts and starts[-1].changes.keys() & Limits.model_fields
-    ):
+    extended = starts and starts[-1].changes.keys() & Limits.model_fields
+    if status != Status.FINISHED or not extended:
         return
     agents = frames.agents(folder).filter(~pl.col("team").is_in(list(folder.manifest().pruned)))
     if agents["stop_reason"].eq_missing(StopReason.DONE).all():

@@ -31,7 +31,7 @@ from ..task import Source
 from ..util import plugins
 from ..util.errors import SetupError
 from ..util.messages import Setting
-from ..util.wording import read_amount, read_dollars
+from ..util.wording import read_amount, read_amounts
 from .parts import field, row, set_options, styled, visible
 from .plan import scheduled, three_shapes
 
@@ -80,10 +80,7 @@ def _read(name: str, text: str) -> Any:
     if name == "max_cost":
         return read_amount(name, text)
     if name == "price" and not text.startswith(("[", "(")):
-        try:
-            return read_dollars(text)
-        except SetupError as error:
-            raise SetupError(Setting(name), ": ", error) from None
+        return read_amounts(name, text)
     value = read_value(name, text, "The form")
     if not is_on_record(value):
         raise SetupError("The pilot's record lacks some of ", Setting(name), ". Type it in.")

@@ -27,7 +27,7 @@ from ..runs.progress import limits_of, summary, used_of_limits
 from ..runs.spending import Spending, spending
 from ..runs.time_scale import on_one_scale, with_result
 from ..runs.warnings import isolation_note, run_warnings
-from ..runs.winner import find_best
+from ..runs.winner import Best, find_best
 from ..status import Status
 from ..util.errors import SetupError
 from ..util.markup import card, counted, folded, join, pre, show
@@ -152,7 +152,10 @@ def cut_list(manifest: Manifest, team: int) -> Markup:
     return join(told)
 
 # %% ../../nbs/20_interfaces/13_monitor.ipynb #74f905b5
-def _recommendation(teams: pl.DataFrame) -> Recommendation | None:
+def _recommendation(teams: pl.DataFrame, best: Best | None) -> Recommendation | None:
+    """It is on the winner's scale. The winner keeps its team's own score, as its rivals do."""
+    if best and best.starter_score:
+        teams = on_one_scale(teams, best.starter_score)
     shapes = teams.select("schedule", size=pl.coalesce("seats", "team_size")).unique()
     if len(shapes) > 1:
         with suppress(SetupError):  # every team failed, which is said elsewhere
@@ -242,9 +245,7 @@ class RunView:
             self.board.value = leaderboard(manifest, shown, reading, winner)
         elif self.tables.selected_index == 1:
             self.agents.value = agent_states(manifest, teams, frames.agents(folder), reading)
-        # Not `shown`, in which one arm alone has been through the final round.
-        compared = on_one_scale(teams, best.starter_score) if best and best.starter_score else teams
-        self.advice.show(None if live else _recommendation(compared))
+        self.advice.show(None if live else _recommendation(teams, best))
         brackets = teams["bracket"]
         drawn = bracket_chart(folder, brackets[reading], shown) if brackets.count() else None
         self.bracket.value = svg(drawn) if drawn else ""
